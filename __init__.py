@@ -1,0 +1,37 @@
+"""Build speech and text models ahead of time, and run them from the bundle."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .aot.bench import bench
+    from .aot.build import build
+    from .aot.verify import verify
+    from .artifacts.bundle import inspect
+    from .artifacts.errors import Error
+    from .runtime.audio import Audio
+    from .runtime.model import Model, Output, load
+    from .runtime.voice import Voice
+
+__version__ = "0.1.0"
+__all__ = ["Audio", "Error", "Model", "Output", "Voice", "bench", "build", "inspect", "load", "verify"]
+
+# Names resolve on first use, so that running a bundle never imports the build side.
+_MODULES = {
+    "Audio": "runtime.audio",
+    "Error": "artifacts.errors",
+    "Model": "runtime.model",
+    "Output": "runtime.model",
+    "Voice": "runtime.voice",
+    "bench": "aot.bench",
+    "build": "aot.build",
+    "inspect": "artifacts.bundle",
+    "load": "runtime.model",
+    "verify": "aot.verify",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

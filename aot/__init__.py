@@ -1,0 +1,1 @@
+"""The build: export, compilation, verification and benchmarks."""

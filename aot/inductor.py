@@ -1,0 +1,59 @@
+"""The AOTInductor back end."""
+
+import os
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from ..artifacts.errors import Error
+from ..artifacts.keys import source_digest
+from ..artifacts.manifest import Program
+from ..kernels.ops import for_inductor
+from .export import export
+
+NAME = "inductor"
+SUFFIX = ".pt2"
+# Skips the test programs with which Inductor probes the processor's vector extensions, which take longer than a build.
+ENVIRONMENT = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
+_OPTIONS = {
+    "max_autotune": True,
+    "cpp.dynamic_threads": True,  # or the build's thread count is baked into the code
+    "pattern_matcher": False,  # it would turn our attention into SDPA, whose cuDNN form compiles at every new length
+}
+
+
+def toolchain(device: torch.device) -> dict[str, str]:
+    """What, besides a program and its target, decides the code. Refuses a machine that cannot build."""
+    root = Path(__file__).parents[1]
+    sources = ["aot/export.py", "aot/inductor.py", "artifacts/controls.py", "recipes/programs.py"]
+    files = [*(root / source for source in sources), *sorted((root / "kernels").glob("*.py"))]
+    found = {"backend": NAME, "sources": source_digest(files), "c++": _compiler_version()}
+    if device.type == "cuda":
+        try:
+            found["triton"] = metadata.version("triton")
+        except metadata.PackageNotFoundError as error:
+            raise Error("A CUDA build needs Triton. Install framekiln's `build` extra.") from error
+        found["gpu"] = torch.cuda.get_device_name(device)  # tuning picks kernels for this model
+    return found
+
+
+def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    exported = export(program, batch, for_inductor(device.type), device)
+    aoti_compile_and_package(exported, package_path=str(output), inductor_configs=dict(_OPTIONS))
+
+
+def _compiler_version() -> str:
+    name = os.environ.get("CXX", "clang++" if os.uname().sysname == "Darwin" else "g++")
+    try:
+        answer = subprocess.run([shutil.which(name) or name, "--version"], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise Error(
+            f"Building needs a C++ compiler, and {name} does not run here. Install one (apt install g++), "
+            "or point CXX at it. Running a bundle needs none."
+        ) from error
+    return answer.stdout.partition("\n")[0]

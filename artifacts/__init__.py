@@ -1,0 +1,1 @@
+"""The bundle format: manifest, keys, store and compatibility."""

@@ -1,0 +1,47 @@
+"""What the runtime tells a compiled sampler. This layout is part of the bundle format.
+
+Each row of a batch has one float32 row of `controls` for every channel, and one uint8 row of `seen`.
+"""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+from .errors import Error
+
+TEMPERATURE, TOP_K, TOP_P, REPETITION_PENALTY, PRESENCE_PENALTY = range(5)
+LIMIT = 5  # ids from this one up are masked: the pad code, or rows beyond the vocabulary
+DRAW = 6  # a uniform number in [0, 1), or `forced(id)`
+COLUMNS = 8  # compiled code wants 16-byte rows
+
+IN_PROMPT = 1  # marks in `seen`: the repetition penalty counts both, the presence penalty only the second
+GENERATED = 2
+
+NOT_FINITE = -1  # the sampler's answer when a logit is NaN or infinite
+
+_RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "temperature": ("from 0 (argmax) to 1000", lambda value: 0 <= value <= 1000),
+    "top_k": ("a whole number, 0 (off) or more", lambda value: 0 <= value < 2**31 and value == int(value)),
+    "top_p": ("above 0 and at most 1 (off)", lambda value: 0 < value <= 1),
+    "repetition_penalty": ("from 0.001 to 1000, where 1 is off", lambda value: 0.001 <= value <= 1000),
+    "presence_penalty": ("from -1000 to 1000, where 0 is off", lambda value: abs(value) <= 1000),
+}
+SETTINGS = tuple(_RANGES)  # in column order
+STOP_SETTINGS = ("stop_temperature", "stop_top_k", "stop_top_p")
+NEUTRAL = {"temperature": 1.0, "top_k": 0.0, "top_p": 1.0, "repetition_penalty": 1.0, "presence_penalty": 0.0}
+
+
+def forced(code: Any) -> Any:
+    """The draw that makes the sampler answer `code` whatever the logits are. Takes an id or a tensor of them."""
+    return -1 - code
+
+
+def check_setting(name: str, value: object) -> float:
+    """Return a sampling setting, with or without the `stop_` prefix, as a float within its range."""
+    wanted, holds = _RANGES[name.removeprefix("stop_")]
+    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 2**63:
+        number = float(value)
+        if math.isfinite(number) and holds(number):
+            return number
+    raise Error(f"{name} must be {wanted}, not {value!r}.")

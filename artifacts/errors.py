@@ -1,0 +1,35 @@
+"""The errors that a user can act on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class Error(Exception):
+    """Bad input or an unfit machine. The message names the cause and the cure."""
+
+
+class HubError(Error):
+    """The model hub could not supply a model."""
+
+
+class VerificationError(Error):
+    """Compiled programs disagree with their eager definitions."""
+
+
+def unknown(what: str, name: object, valid: Iterable[str]) -> Error:
+    """The error for a name that is not one of `valid`, with the nearest one suggested."""
+    names = sorted(valid)
+    nearest = get_close_matches(str(name), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return Error(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
+
+
+def check_count(name: str, value: object, low: int, high: int | None = None) -> int:
+    """Return `value` if it is a whole number within the bounds."""
+    whole = getattr(value, "__index__", None)
+    if whole is not None and not isinstance(value, bool):
+        number = whole()
+        if low <= number and (high is None or number <= high):
+            return number
+    bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise Error(f"{name} must be a whole number {bounds}, not {value!r}.")

@@ -1,0 +1,185 @@
+"""The records of manifest.json.
+
+A *program* is compiled code with named inputs and outputs. A *routine* is a list of calls to programs: each input of
+a call is either bound to a weight or a state tensor, or takes the latest value of its name from the routine's
+arguments and earlier outputs. The *decoder* and the *codec* say which routines the runtime's loops run.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+FORMAT = 1
+BATCH = "batch"  # the dimension that a bucket fixes; every other named dimension is dynamic
+
+Count = Annotated[int, Meta(ge=1)]
+Index = Annotated[int, Meta(ge=0)]
+DType = Literal["float32", "bfloat16", "float16", "int64", "uint8"]
+Scalar = bool | int | float | str | None
+
+
+class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Base of every record."""
+
+
+class TensorSpec(Record, frozen=True):
+    """A contiguous tensor. A dimension is a size or a name; equal names within one program have equal sizes."""
+
+    dtype: DType
+    shape: tuple[Count | str, ...]
+
+
+class Dimension(Record, frozen=True):
+    """A dynamic dimension: the size that the code is tuned for, and the largest that it accepts."""
+
+    typical: Count
+    most: Count
+
+
+class Program(Record, frozen=True):
+    """An eager definition (`kind` and `config`) and its calling convention."""
+
+    kind: str
+    config: dict[str, Scalar | dict[str, float]]
+    inputs: dict[str, TensorSpec]
+    dimensions: dict[str, Dimension]
+    outputs: tuple[str, ...]
+    writes: tuple[str, ...] = ()  # inputs that change in place
+
+    @property
+    def batched(self) -> bool:
+        return any(BATCH in spec.shape for spec in self.inputs.values())
+
+
+class Artifact(Record, frozen=True):
+    """One compiled form of a program. `batch` is None where one form serves every bucket."""
+
+    program: str
+    batch: Count | None
+    backend: str
+    key: str
+    file: str
+
+
+class Rows(Record, frozen=True):
+    """A run of rows of a weight, so that tied heads and embeddings are stored once."""
+
+    name: str
+    start: Index
+    stop: Count
+
+
+class Call(Record, frozen=True):
+    program: str
+    weights: dict[str, str | Rows] = {}
+    state: dict[str, str] = {}
+    width: Count | None = None  # view the value `x` as rows of this width first
+
+
+class Channel(Record, frozen=True):
+    """One draw of a step. Its routine takes `x`, and gives `logits`, `code` and the next channel's `x`."""
+
+    routine: str
+    size: Count  # logits
+    limit: Count  # valid ids among them
+
+
+class Frames(Record, frozen=True):
+    """What makes a decoder's steps audio frames. Channel 0 decides (0 continues, 1 stops); the others are codes."""
+
+    slot_id: Index  # the text column of a generated row
+    pad_code: Index
+
+
+class Decoder(Record, frozen=True):
+    """The autoregressive loop. It runs the routines `prefill`, `backbone` and one for each channel."""
+
+    context: Count
+    columns: tuple[Count, ...]  # for each column of a prompt row, the number of valid ids
+    channels: tuple[Channel, ...]
+    seen_width: Count
+    frames: Frames | None = None  # None: the steps are text tokens
+    penalise_prompt: bool = False
+    suppress_stop: bool = False
+
+
+class Codec(Record, frozen=True):
+    """Runs the routines `codec.lookup` and `codec.decode`, or `codec.encode` and one `codec.quantize.K` a codebook."""
+
+    source: str
+    fingerprint: str  # codes mean something only to the codec that made them
+    sample_rate: Count
+    channels: Count
+    hop: Count
+    codebooks: Count
+    codebook_size: Count  # also the code that leaves a codebook out
+    max_chunk: Count  # frames a call: the attention rings have room for no more
+    window: Count  # frames after which the longest attention window is full
+
+
+class Prompt(Record, frozen=True):
+    """How text becomes prompt rows."""
+
+    builder: str
+    tokenizer: Literal["sentencepiece", "tokenizers", "stand-in"]
+    tokenizer_file: str | None = None
+    ids: dict[str, Index] = {}
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}
+
+
+class Target(Record, frozen=True):
+    """What the native code was made for."""
+
+    device: Literal["cpu", "cuda"]
+    system: str
+    machine: str
+    torch: str
+    cpu_features: tuple[str, ...]
+    gpu_arch: str | None = None
+
+
+class File(Record, frozen=True):
+    size: Index
+    sha256: str
+
+
+class Check(Record, frozen=True):
+    """One finding of verification. It passes when `error` is at most `bound`; None stands for a non-finite error."""
+
+    name: str
+    measure: str
+    error: float | None
+    bound: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error is not None and self.error <= self.bound
+
+
+class Plan(Record, frozen=True):
+    """A model as a recipe describes it, before any back end is involved."""
+
+    family: str
+    dtype: DType
+    decoder: Decoder
+    prompt: Prompt
+    defaults: dict[str, int | float | list[int]]
+    programs: dict[str, Program]
+    routines: dict[str, list[Call]]
+    state: dict[str, TensorSpec]  # the first dimension of each counts slots
+    pinned: dict[str, float] = {}
+    codec: Codec | None = None
+
+
+class Manifest(Record, frozen=True):
+    format: int
+    framekiln: str
+    source: str
+    random_weights: bool
+    target: Target
+    batches: tuple[Count, ...]
+    plan: Plan
+    artifacts: list[Artifact]
+    files: dict[str, File]
+    verification: list[Check] = []

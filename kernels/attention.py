@@ -1,0 +1,82 @@
+"""Causal grouped-query attention with its q/k norms, RoPE and cache write: the definition."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .matvec import normalise
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """RoPE that pairs element j with j + size/2. Recipes reorder the rows of adjacent-pair models to match."""
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+
+
+def attend(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    frequencies: Tensor,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+    *,
+    span: int,
+    window: Tensor | None = None,
+    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
+) -> Tensor:
+    """Write the new keys and values into the caches, and attend over them and the earlier ones.
+
+    qkv          float32 [batch * rows, (heads + 2 * kv_heads) * size]: each sequence's new rows in turn
+    keys, values [slots, kv_heads, capacity, size]
+    slots        [batch]: where each sequence's cache is
+    positions    [batch]: the position of each sequence's first new row
+    frequencies  float32 [size / 2]
+    span         how many cache entries to read: at least up to the last new row
+    window       if given, a query sees this many keys, its own included, and the caches are rings of at least
+                 window + rows - 1 entries, which `span` must cover whole
+
+    Returns float32 [batch * rows, heads * size]. Entries that this sequence has not written may hold anything, NaN
+    included. Keys and values round to the cache's dtype; all else is float32.
+    """
+    batch, (_, groups, capacity, size) = slots.shape[0], keys.shape
+    heads, rows = qkv.shape[1] // size - 2 * groups, qkv.shape[0] // batch
+    q, k, v = qkv.view(batch, rows, heads + 2 * groups, size).split((heads, groups, groups), dim=2)
+    if q_norm is not None and k_norm is not None:
+        q, k = normalise(q, q_norm, None, eps), normalise(k, k_norm, None, eps)
+    at = positions[:, None] + torch.arange(rows, device=qkv.device)
+    angles = at[:, :, None, None].float() * frequencies
+    q, k = rotate(q, angles), rotate(k, angles)
+
+    # Written through the inputs themselves: through a view, AOTInductor would copy the whole cache at every call.
+    entry = at if window is None else at % capacity
+    kv_heads = torch.arange(groups, device=qkv.device)
+    index = (slots[:, None, None], kv_heads, entry[:, :, None])
+    keys.index_put_(index, k.to(keys.dtype))
+    values.index_put_(index, v.to(values.dtype))
+
+    last = positions[:, None] + (rows - 1)
+    entries = torch.arange(span, device=qkv.device)[None, :]
+    held = entries if window is None else last - (last - entries) % capacity  # the position in each entry
+    written = (held >= 0) & (held <= last)
+    age = at[:, :, None] - held[:, None, :]
+    visible = written[:, None, :] & (age >= 0)
+    if window is not None:
+        visible = visible & (age < window)
+
+    # Gathered, not sliced: a slice would make the trace assume that `span` is less than the capacity.
+    read = (slots[:, None, None] * groups + kv_heads[:, None]) * capacity + entries
+    k, v = (F.embedding(read, cache.flatten(0, 2)).float() for cache in (keys, values))
+    v = torch.where(written[:, None, :, None], v, 0.0)
+    shared = heads // groups  # query heads that read one KV head
+    q = (q * size**-0.5).view(batch, rows, groups, shared, size).transpose(1, 2).flatten(2, 3)
+    scores = product(q, k.transpose(2, 3)).view(batch, groups, rows, shared, span)
+    weights = torch.where(visible[:, None, :, None, :], scores, -torch.inf).softmax(-1)
+    mixed = product(weights.flatten(2, 3), v).view(batch, groups, rows, shared * size)
+    return mixed.transpose(1, 2).reshape(batch * rows, heads * size)

@@ -1,0 +1,183 @@
+"""`attention.attend` for one new row a sequence, as Triton kernels.
+
+A program serves one query head and every SPLITS-th tile of its cache, with a running softmax. The new key and value
+come from registers, so no program reads the entry that another writes. A long cache is split over several programs,
+whose parts a second kernel merges.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import triton_op, wrap_triton
+
+
+@triton.jit
+def _rotated_head(
+    head_ptr: tl.tensor,
+    norm_ptr: tl.tensor,
+    cos: tl.tensor,
+    signed_sin: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    NORM: tl.constexpr,
+    EPS: tl.constexpr,
+) -> tl.tensor:
+    dims = tl.arange(0, BLOCK_D)
+    partners = (dims + SIZE // 2) % SIZE
+    x = tl.load(head_ptr + dims, mask=dims < SIZE, other=0.0)
+    partner = tl.load(head_ptr + partners, mask=dims < SIZE, other=0.0)
+    if NORM:
+        scale = tl.rsqrt(tl.sum(x * x) / SIZE + EPS)
+        x *= scale * tl.load(norm_ptr + dims, mask=dims < SIZE, other=0.0).to(tl.float32)
+        partner *= scale * tl.load(norm_ptr + partners).to(tl.float32)
+    return x * cos + partner * signed_sin
+
+
+@triton.jit
+def _attend_kernel(
+    qkv_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    frequencies_ptr: tl.tensor,
+    q_norm_ptr: tl.tensor,
+    k_norm_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    SCALE: tl.constexpr,
+    NORM: tl.constexpr,
+    EPS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    sequence, head, split = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.program_id(1)
+    group = head // (HEADS // GROUPS)
+    dims = tl.arange(0, BLOCK_D)
+    position = tl.load(positions_ptr + sequence).to(tl.int32)
+    cache = (tl.load(slots_ptr + sequence) * GROUPS + group) * (CAPACITY * SIZE)
+
+    entries = split * BLOCK_T + tl.arange(0, BLOCK_T)
+    offsets = cache + entries[:, None] * SIZE + dims[None, :]
+    present = (entries[:, None] < position) & (dims[None, :] < SIZE)
+    key_tile = tl.load(keys_ptr + offsets, mask=present, other=0.0)
+    value_tile = tl.load(values_ptr + offsets, mask=present, other=0.0)
+
+    row_ptr = qkv_ptr + sequence * (HEADS + 2 * GROUPS) * SIZE
+    angles = position.to(tl.float32) * tl.load(frequencies_ptr + dims % (SIZE // 2))
+    cos, signed_sin = tl.cos(angles), tl.where(dims < SIZE // 2, -1.0, 1.0) * tl.sin(angles)
+    q = _rotated_head(row_ptr + head * SIZE, q_norm_ptr, cos, signed_sin, SIZE, BLOCK_D, NORM, EPS) * SCALE
+    k = _rotated_head(row_ptr + (HEADS + group) * SIZE, k_norm_ptr, cos, signed_sin, SIZE, BLOCK_D, NORM, EPS)
+    v = tl.load(row_ptr + (HEADS + GROUPS + group) * SIZE + dims, mask=dims < SIZE, other=0.0)
+    k, v = k.to(keys_ptr.dtype.element_ty), v.to(values_ptr.dtype.element_ty)
+    writes = (dims < SIZE) & (split == 0) & (head % (HEADS // GROUPS) == 0)
+    tl.store(keys_ptr + cache + position * SIZE + dims, k, mask=writes)
+    tl.store(values_ptr + cache + position * SIZE + dims, v, mask=writes)
+
+    # Every split starts from the new key's score, which keeps `best` finite; only the first one counts its value.
+    best = tl.sum(q * k.to(tl.float32))
+    mass = tl.where(split == 0, 1.0, 0.0)
+    mixed = v.to(tl.float32) * mass
+    for _ in range(split * BLOCK_T, position, SPLITS * BLOCK_T):
+        scores = tl.where(entries < position, tl.sum(key_tile.to(tl.float32) * q[None, :], axis=1), -float("inf"))
+        new_best = tl.maximum(best, tl.max(scores))
+        weights, fade = tl.exp(scores - new_best), tl.exp(best - new_best)
+        mixed = mixed * fade + tl.sum(weights[:, None] * value_tile.to(tl.float32), axis=0)
+        mass = mass * fade + tl.sum(weights)
+        best = new_best
+        entries += SPLITS * BLOCK_T
+        offsets = cache + entries[:, None] * SIZE + dims[None, :]
+        present = (entries[:, None] < position) & (dims[None, :] < SIZE)
+        key_tile = tl.load(keys_ptr + offsets, mask=present, other=0.0)
+        value_tile = tl.load(values_ptr + offsets, mask=present, other=0.0)
+
+    if SPLITS == 1:
+        tl.store(out_ptr + tl.program_id(0) * SIZE + dims, mixed / mass, mask=dims < SIZE)
+    else:
+        part_ptr = out_ptr + (tl.program_id(0) * SPLITS + split) * (SIZE + 2)
+        tl.store(part_ptr + dims, mixed, mask=dims < SIZE)
+        tl.store(part_ptr + SIZE, best)
+        tl.store(part_ptr + SIZE + 1, mass)
+
+
+@triton.jit
+def _merge_kernel(
+    parts_ptr: tl.tensor, out_ptr: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr
+) -> None:
+    dims = tl.arange(0, BLOCK_D)
+    part_ptrs = parts_ptr + (tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)) * (SIZE + 2)
+    mixed = tl.load(part_ptrs[:, None] + dims[None, :], mask=dims[None, :] < SIZE, other=0.0)
+    best, mass = tl.load(part_ptrs + SIZE), tl.load(part_ptrs + SIZE + 1)
+    fade = tl.exp(best - tl.max(best))
+    merged = tl.sum(mixed * fade[:, None], axis=0) / tl.sum(mass * fade)
+    tl.store(out_ptr + tl.program_id(0) * SIZE + dims, merged, mask=dims < SIZE)
+
+
+class Tiling(NamedTuple):
+    splits: int
+    entries: int
+    warps: int
+
+
+def tiling(capacity: int) -> Tiling:
+    if capacity <= 64:
+        return Tiling(1, triton.next_power_of_2(capacity), 1)
+    return Tiling(min(triton.next_power_of_2(triton.cdiv(capacity, 64)), 16), 64, 4)
+
+
+@triton_op("framekiln::attend_one", mutates_args=("keys", "values"))
+def _attend_one(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    frequencies: Tensor,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+) -> Tensor:
+    batch, (_, groups, capacity, size) = qkv.shape[0], keys.shape
+    heads = qkv.shape[1] // size - 2 * groups
+    tile, block_d = tiling(capacity), triton.next_power_of_2(size)
+    out = qkv.new_empty((batch, heads * size))
+    parts = out if tile.splits == 1 else qkv.new_empty((batch * heads, tile.splits, size + 2))
+    wrap_triton(_attend_kernel)[(batch * heads, tile.splits)](
+        qkv,
+        keys,
+        values,
+        slots,
+        positions,
+        frequencies,
+        frequencies if q_norm is None else q_norm,  # never read without NORM
+        frequencies if k_norm is None else k_norm,
+        parts,
+        HEADS=heads,
+        GROUPS=groups,
+        SIZE=size,
+        CAPACITY=capacity,
+        SCALE=size**-0.5,
+        NORM=q_norm is not None,
+        EPS=eps,
+        SPLITS=tile.splits,
+        BLOCK_T=tile.entries,
+        BLOCK_D=block_d,
+        num_warps=tile.warps,
+    )
+    if tile.splits > 1:
+        wrap_triton(_merge_kernel)[(batch * heads,)](
+            parts, out, SIZE=size, SPLITS=tile.splits, BLOCK_D=block_d, num_warps=1
+        )
+    return out
+
+
+def attend_one(*arguments: Tensor | float | None, span: int) -> Tensor:
+    """The kernel reads each sequence's length on the device, so it has no use for `span`."""
+    return _attend_one(*arguments)

@@ -1,0 +1,61 @@
+"""The operators that programs are written in, and which implementation each target uses."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .attention import attend
+from .matvec import matvec
+from .sampling import sample
+
+
+class Ops(NamedTuple):
+    matvec: Callable[..., Tensor]  # one row a sequence
+    matmul: Callable[..., Tensor]  # the same function, for many rows
+    attend_one: Callable[..., Tensor]  # `attend` for one new row a sequence, with no window
+    sample: Callable[..., tuple[Tensor, ...]]
+
+
+DEFINITIONS = Ops(matvec, matvec, attend, sample)
+
+
+def for_inductor(device_type: str) -> Ops:
+    """The forms that compile to the fastest code."""
+    if device_type == "cuda":
+        from . import attention_triton, matvec_triton, sampling_triton
+
+        return Ops(matvec_triton.matvec, matvec, attention_triton.attend_one, sampling_triton.sample)
+    return Ops(
+        partial(matvec, product=_cpu_few_rows),
+        partial(matvec, product=_cpu_many_rows),
+        partial(attend, product=_cpu_one_query),
+        sample,
+    )
+
+
+def _stored(x: Tensor) -> Tensor:
+    """Make Inductor compute `x` once, instead of inlining its formula into the inner loop of a product."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    x = x.contiguous()
+    return force_stride_order(x, x.stride())
+
+
+def _cpu_many_rows(x: Tensor, weight: Tensor) -> Tensor:
+    # Most processors have no half-precision matrix product, and the emulated one is far slower than converting.
+    return x @ weight.float().T
+
+
+def _cpu_few_rows(x: Tensor, weight: Tensor) -> Tensor:
+    # As a reduction this compiles to one vectorised pass over the weights, which BLAS does not match for one row.
+    if x.shape[0] > 2:
+        return _cpu_many_rows(x, weight)
+    return (_stored(x)[:, None, :] * weight.float()).sum(-1)
+
+
+def _cpu_one_query(left: Tensor, right: Tensor) -> Tensor:
+    # A reduction reads the cache where it lies; a matrix product would need the slot copied out first.
+    return torch.sum(_stored(left)[..., None] * right[..., None, :, :], dim=-2)

@@ -1,0 +1,84 @@
+"""Penalties, pad mask, temperature, top-k, top-p and the draw, with every setting per row: the definition.
+
+`artifacts.controls` gives the layout of `controls` and `seen`. Equal scores rank by lower id.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ..artifacts import controls as layout
+
+MIN_TEMPERATURE = 1e-30  # keeps the division finite; anything this cold is argmax in effect
+
+
+def _settings(controls: Tensor, pinned: Mapping[str, float]) -> list[Tensor]:
+    """One [batch, 1] tensor a setting, in column order."""
+    columns = (controls[:, column, None] for column in range(len(layout.SETTINGS)))
+    return [
+        torch.full_like(given, pinned[name]) if name in pinned else given
+        for name, given in zip(layout.SETTINGS, columns, strict=True)
+    ]
+
+
+def _valid(logits: Tensor, controls: Tensor) -> Tensor:
+    return torch.arange(logits.shape[1], device=logits.device) < controls[:, layout.LIMIT, None]
+
+
+def penalise(logits: Tensor, controls: Tensor, seen: Tensor, pinned: Mapping[str, float]) -> Tensor:
+    """Scores [batch, ids]: the logits after both penalties, with masked ids at -inf."""
+    *_, repetition, presence = _settings(controls, pinned)
+    scores = torch.where(seen > 0, torch.where(logits < 0, logits * repetition, logits / repetition), logits)
+    scores = torch.where(seen == layout.GENERATED, scores - presence, scores)
+    return torch.where(_valid(logits, controls), scores, -torch.inf)
+
+
+def weigh(scores: Tensor, controls: Tensor, pinned: Mapping[str, float]) -> Tensor:
+    """Unnormalised probabilities [batch, ids] after temperature, top-k and top-p.
+
+    Top-k keeps every score as large as the k-th. Top-p then keeps an id if the mass ranked before it is at most p.
+    """
+    temperature, top_k, top_p, *_ = _settings(controls, pinned)
+    size = scores.shape[1]
+    ranked, order = scores.sort(dim=-1, descending=True, stable=True)
+    kth = ranked.gather(1, torch.where(top_k >= 1, top_k.clamp(max=size), size).long() - 1)
+    weights = torch.where(ranked >= kth, ((ranked - ranked[:, :1]) / temperature.clamp(min=MIN_TEMPERATURE)).exp(), 0.0)
+    mass = weights.cumsum(-1)
+    kept = (mass - weights <= top_p * mass[:, -1:]) | (top_p >= 1)
+    return torch.zeros_like(weights).scatter(1, order, torch.where(kept, weights, 0.0))
+
+
+def sample(
+    logits: Tensor,
+    controls: Tensor,
+    seen: Tensor,
+    slots: Tensor,
+    feedback: Tensor | None = None,
+    pinned: Mapping[str, float] | None = None,
+) -> tuple[Tensor, ...]:
+    """Draw one id a row: the first whose running mass, in id order, exceeds the row's draw.
+
+    logits    float32 [batch, ids]
+    controls  float32 [batch, COLUMNS]
+    seen      uint8 [slots, at least ids]
+    feedback  [at least ids, width]: if given, each drawn id's row is returned too, as float32
+    pinned    settings that are constants, in place of their columns
+    """
+    pinned = pinned or {}
+    size = logits.shape[1]
+    scores = penalise(logits, controls, seen.index_select(0, slots)[:, :size], pinned)
+    code = scores.argmax(-1)
+    draw = controls[:, layout.DRAW]
+    if pinned.get("temperature") != 0:
+        weights = weigh(scores, controls, pinned)
+        mass = weights.cumsum(-1)
+        beyond = (weights > 0) & (mass > draw[:, None] * mass[:, -1:])
+        drawn = torch.where(beyond, torch.arange(size, device=logits.device), size).amin(-1)
+        code = torch.where((_settings(controls, pinned)[layout.TEMPERATURE][:, 0] > 0) & (drawn < size), drawn, code)
+    code = torch.where(draw < 0, (-1 - draw).long(), code)
+    broken = (_valid(logits, controls) & ~logits.isfinite()).any(-1)
+    code = torch.where(broken, layout.NOT_FINITE, code)
+    if feedback is None:
+        return (code,)
+    return code, feedback.index_select(0, code.clamp(0, feedback.shape[0] - 1)).float()

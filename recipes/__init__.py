@@ -1,0 +1,1 @@
+"""Checkpoints turned into plain PyTorch programs and packed weights."""

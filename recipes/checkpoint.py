@@ -1,0 +1,153 @@
+"""A checkpoint's config and tensors, read strictly: each tensor is taken at a stated shape, or skipped by name."""
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..artifacts.bundle import is_inside
+from ..artifacts.errors import Error
+from .source import Source
+
+Config = TypeVar("Config")
+_Readers = dict[str, Callable[[], Tensor]]
+
+
+class Checkpoint(ABC):
+    name: str
+    label: str
+    config: dict[str, Any]
+    source: Source | None = None  # None where the weights are random and there are no files
+
+    def read_config(self, kind: type[Config]) -> Config:
+        try:
+            return msgspec.convert(self.config, kind)
+        except msgspec.ValidationError as error:
+            raise self.unsupported(str(error)) from error
+
+    def unsupported(self, what: str) -> Error:
+        return Error(
+            f"Cannot build {self.name} from its config.json: {what}. See docs/models.md for what is supported."
+        )
+
+    def first_of(self, *names: str) -> str:
+        """Which of a tensor's spellings this checkpoint uses; the first if it has none."""
+        return next((name for name in names if self.has(name)), names[0])
+
+    @abstractmethod
+    def has(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def take(self, name: str, *shape: int) -> Tensor: ...
+
+    @abstractmethod
+    def finish(self, *skipped: str) -> None:
+        """Refuse any tensor that was not taken, unless it matches one of these regular expressions."""
+
+
+class StoredCheckpoint(Checkpoint):
+    """Safetensors or a torch pickle, whole or in shards."""
+
+    source: Source
+
+    def __init__(self, name: str) -> None:
+        self.source = Source(name)
+        self.name, self.config = name, self.source.json("config.json")
+        self.label = self.source.label
+        self._taken: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return name in self._readers
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if not self.has(name):
+            raise Error(f"{self.name} lacks the tensor {name}. Give a complete checkpoint in its released layout.")
+        tensor = self._readers[name]()
+        if tuple(tensor.shape) != shape:
+            raise Error(
+                f"The tensor {name} of {self.name} has shape {list(tensor.shape)}, but config.json calls for "
+                f"{list(shape)}. Use the config that belongs to these weights."
+            )
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+            raise Error(f"The tensor {name} of {self.name} is {tensor.dtype}. Give an unquantised checkpoint.")
+        if not tensor.isfinite().all():
+            raise Error(f"The tensor {name} of {self.name} holds NaN or infinity. Give an undamaged checkpoint.")
+        self._taken.add(name)
+        return tensor
+
+    def finish(self, *skipped: str) -> None:
+        left = sorted(self._readers.keys() - self._taken)
+        if left := [name for name in left if not any(re.fullmatch(pattern, name) for pattern in skipped)]:
+            more = f" and {len(left) - 5} more" if len(left) > 5 else ""
+            raise Error(
+                f"{self.name} has tensors that its model type does not use: {', '.join(left[:5])}{more}. "
+                "Leaving them out could change the output; check config.json, or remove them if they are not needed."
+            )
+
+    @cached_property
+    def _readers(self) -> _Readers:
+        for single, read in (("model.safetensors", _open_safetensors), ("pytorch_model.bin", _open_pickle)):
+            if path := self.source.find(single):
+                return read(path)
+            if self.source.find(f"{single}.index.json"):
+                shards = self._shards(f"{single}.index.json")
+                return {name: reader for shard in shards for name, reader in read(self.source.need(shard)).items()}
+        raise Error(
+            f"{self.name} has no weights. It needs model.safetensors, pytorch_model.bin, or an index of shards."
+        )
+
+    def _shards(self, index: str) -> list[str]:
+        files = self.source.json(index).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(file, str) and is_inside(file) for file in files.values()):
+            raise Error(f"{index} in {self.name} needs a weight_map that names files within its folder. Correct it.")
+        return sorted(set(files.values()))
+
+
+class RandomCheckpoint(Checkpoint):
+    """Seeded random tensors of whatever shape is asked for, scaled to keep activations near 1."""
+
+    def __init__(self, name: str, config: dict[str, Any]) -> None:
+        self.name = self.label = name
+        self.config = config
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        if name.endswith((".bias", ".scale")):
+            return noise * 0.1
+        if all(size == 1 for size in shape[1:]):  # a gain
+            return 1 + noise * 0.1
+        return noise * shape[1] ** -0.5
+
+    def finish(self, *skipped: str) -> None:
+        """Only what is taken ever exists."""
+
+
+def _open_safetensors(path: Path) -> _Readers:
+    try:
+        file = safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise Error(f"{path} is not a readable safetensors file ({error}). Fetch it again.") from error
+    return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
+
+
+def _open_pickle(path: Path) -> _Readers:
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can fail in any way
+        raise Error(
+            f"{path} is damaged, or holds more than tensors. Fetch it again, or save a plain state dict."
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+        raise Error(f"{path} is not a state dict of tensors. Save the model's state_dict() alone.")
+    return {str(name): tensor.detach for name, tensor in tensors.items()}

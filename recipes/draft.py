@@ -1,0 +1,131 @@
+"""A plan under construction: recipes add weights, state and calls to it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ..artifacts.errors import Error
+from ..artifacts.manifest import Call, Codec, Decoder, Dimension, DType, Plan, Program, Prompt, Rows, TensorSpec
+from .programs import Definition
+
+SLOTS = {"slots": Dimension(typical=2, most=4096)}
+
+
+def floats(*shape: int | str) -> TensorSpec:
+    return TensorSpec("float32", shape)
+
+
+def ids(*shape: int | str) -> TensorSpec:
+    return TensorSpec("int64", shape)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The build options that a recipe sees."""
+
+    dtype: DType = "float32"
+    context: int | None = None
+    codec: str | None = None
+    pinned: dict[str, float] = field(default_factory=dict)
+
+    def context_within(self, longest: int) -> int:
+        if self.context is not None and self.context > longest:
+            raise Error(
+                f"--context {self.context} is more than this model's {longest} positions. Choose a smaller one."
+            )
+        return self.context or min(2048, longest)
+
+
+class Draft:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
+        self.weights: dict[str, Tensor] = {}
+        self.state: dict[str, TensorSpec] = {}
+        self.programs: dict[str, Program] = {}
+        self.routines: dict[str, list[Call]] = {}
+        self.files: dict[str, bytes] = {}
+
+    def add_weights(
+        self, scope: str, tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None
+    ) -> dict[str, str]:
+        """Store tensors, cast to `dtype` if it is given, and return the name that each now has."""
+        for name, tensor in tensors.items():
+            self.weights[f"{scope}.{name}"] = tensor.to(dtype or tensor.dtype, copy=True).contiguous()
+        return {name: f"{scope}.{name}" for name in tensors}
+
+    def add_cache(self, scope: str, dtype: DType, heads: int, capacity: int, size: int) -> dict[str, str]:
+        names = {name: f"{scope}.{name}" for name in ("keys", "values")}
+        self.state.update(dict.fromkeys(names.values(), TensorSpec(dtype, ("slots", heads, capacity, size))))
+        return names
+
+    def call(
+        self,
+        name: str,
+        definition: Definition,
+        inputs: Mapping[str, TensorSpec],
+        weights: Mapping[str, str | Rows],
+        *,
+        state: Mapping[str, str] | None = None,
+        dimensions: Mapping[str, Dimension] | None = None,
+        width: int | None = None,
+    ) -> Call:
+        """A call of `definition`. Calls with the same signature share one program, named after the first of them.
+
+        Weights and state enter the signature at their own sizes, unless `inputs` gives them dynamic ones.
+        """
+        state = state or {}
+        signature = (
+            {key: self.state[bound] for key, bound in state.items()}
+            | {key: self._spec(bound) for key, bound in weights.items()}
+            | dict(inputs)
+        )
+        program = Program(
+            kind=type(definition).__name__,
+            config=asdict(definition),
+            inputs=signature,
+            dimensions=dict(dimensions or {}),
+            outputs=definition.outputs,
+            writes=definition.writes,
+        )
+        return Call(self._intern(name, program), dict(weights), dict(state), width)
+
+    def plan(
+        self,
+        family: str,
+        decoder: Decoder,
+        prompt: Prompt,
+        defaults: dict[str, int | float | list[int]],
+        codec: Codec | None = None,
+    ) -> Plan:
+        options = self.options
+        return Plan(
+            family,
+            options.dtype,
+            decoder,
+            prompt,
+            defaults,
+            self.programs,
+            self.routines,
+            self.state,
+            options.pinned,
+            codec,
+        )
+
+    def _spec(self, bound: str | Rows) -> TensorSpec:
+        tensor = self.weights[bound] if isinstance(bound, str) else self.weights[bound.name][bound.start : bound.stop]
+        return TensorSpec(cast(DType, str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape))
+
+    def _intern(self, name: str, program: Program) -> str:
+        for known, other in self.programs.items():
+            if other == program:
+                return known
+        unique, count = name, 1
+        while unique in self.programs:
+            count += 1
+            unique = f"{name}{count}"
+        self.programs[unique] = program
+        return unique

@@ -1,0 +1,147 @@
+"""The programs: pure functions of named tensors. Called with `DEFINITIONS`, they are the eager reference.
+
+Activations are float32 [rows, width]. A tensor that a model lacks (a bias, a q/k norm) is simply not an input.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from ..artifacts.manifest import Program
+from ..kernels.attention import attend
+from ..kernels.matvec import normalise
+from ..kernels.ops import Ops
+
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A subclass's fields are its constants, and are recorded in the manifest and in the artifact's key."""
+
+    writes: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("x",)
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Embed(Definition):
+    """Sum one table row for each column of `rows`. A column's ids start at its offset in the table."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        return (t["table"][t["rows"] + t["offsets"]].float().sum(1),)
+
+
+@dataclass(frozen=True)
+class Block(Definition):
+    """A pre-norm transformer block over any number of new rows of a sequence."""
+
+    activation: str
+    eps: float
+    writes: ClassVar[tuple[str, ...]] = ("keys", "values")
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        product, x = self.product(ops), t["x"]
+        qkv = product(x, t["qkv"], t.get("qkv_bias"), t["norm1"], t.get("norm1_bias"), eps=self.eps)
+        x = product(self.attention(ops, qkv, t), t["out"], t.get("out_bias"), residual=x)
+        inner = product(
+            x, t["up"], t.get("up_bias"), t["norm2"], t.get("norm2_bias"), eps=self.eps, activation=self.activation
+        )
+        return (product(inner, t["down"], t.get("down_bias"), residual=x),)
+
+    def product(self, ops: Ops) -> Callable[..., Tensor]:
+        return ops.matmul
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        return self._attend(attend, qkv, t, t["positions"], span=t["span"].shape[0])
+
+    def _attend(self, op: Callable[..., Tensor], qkv: Tensor, t: Tensors, positions: Tensor, **reach: object) -> Tensor:
+        caches, norms = (t["keys"], t["values"], t["slots"]), (t.get("q_norm"), t.get("k_norm"), self.eps)
+        return op(qkv, *caches, positions, t["frequencies"], *norms, **reach)
+
+
+@dataclass(frozen=True)
+class StepBlock(Block):
+    """The block for one new row of each sequence."""
+
+    def product(self, ops: Ops) -> Callable[..., Tensor]:
+        return ops.matvec
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        return self._attend(ops.attend_one, qkv, t, t["positions"], span=t["span"].shape[0])
+
+
+@dataclass(frozen=True)
+class WindowBlock(Block):
+    """The block of a codec stage. `positions` counts frames; `clock` is the stage's tokens a frame, and its window."""
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        rate, window = t["clock"].unbind()
+        return self._attend(attend, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
+
+
+@dataclass(frozen=True)
+class Norm(Definition):
+    eps: float
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        return (normalise(t["x"], t["norm"], t.get("norm_bias"), self.eps),)
+
+
+@dataclass(frozen=True)
+class Head(Definition):
+    """Final norm, logits and the draw; with `feeds`, also the drawn id's embedding, as the next `x`."""
+
+    eps: float
+    feeds: bool
+    pinned: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("logits", "code", "x") if self.feeds else ("logits", "code")
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        logits = ops.matvec(t["x"], t["head"], None, t["norm"], t.get("norm_bias"), eps=self.eps)
+        return logits, *ops.sample(logits, t["controls"], t["seen"], t["slots"], t.get("feedback"), self.pinned)
+
+
+@dataclass(frozen=True)
+class Project(Definition):
+    """A float32 affine map."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        return (t["x"] @ t["weight"].T + t["bias"],)
+
+
+@dataclass(frozen=True)
+class Quantize(Definition):
+    """One round of a residual quantiser: the code nearest by cosine, and what it leaves of `x`."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("code", "x")
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        # The code space is 8 wide, too narrow to be worth a tuned matrix product.
+        query = (t["x"][:, None, :] * t["down"]).sum(-1) + t["down_bias"]
+        code = torch.sum(query[:, None, :] * t["directions"], dim=-1).argmax(-1)
+        return code, t["x"] - t["table"].index_select(0, code)
+
+
+KINDS: dict[str, type[Definition]] = {
+    kind.__name__: kind for kind in (Embed, Block, StepBlock, WindowBlock, Norm, Head, Project, Quantize)
+}
+
+
+def function(program: Program, ops: Ops) -> Callable[[Sequence[Tensor]], tuple[Tensor, ...]]:
+    """The program as a function of its inputs in order."""
+    definition = KINDS[program.kind](**program.config)
+    return lambda inputs: definition(ops, dict(zip(program.inputs, inputs, strict=True)))

@@ -1,0 +1,1 @@
+"""Loading and running bundles. Nothing here imports the build side."""

@@ -1,0 +1,104 @@
+"""Waveforms, and reading and writing sound files."""
+
+import io
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..artifacts.atomic import new_file
+from ..artifacts.errors import Error, check_count, unknown
+from ..artifacts.manifest import Codec
+
+_FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
+_WRITE_BLOCK = 2**16  # libsndfile's Vorbis encoder overflows the stack on one long write
+_SILENCE = 1e-4  # -80 dBFS, about three steps of 16-bit audio
+
+
+@dataclass(frozen=True, eq=False)
+class Audio:
+    """`waveform` is float32 [channels, samples] on the CPU. Of a stream's pieces, the last has the `finish_reason`."""
+
+    waveform: Tensor
+    sample_rate: int
+    finish_reason: str | None = None
+
+    @property
+    def seconds(self) -> float:
+        return self.waveform.shape[1] / self.sample_rate
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write .wav or .flac (16-bit), .ogg or .mp3, clipped to [-1, 1]."""
+        import soundfile
+
+        kind, content = sound_format(path), io.BytesIO()
+        try:
+            with soundfile.SoundFile(content, "w", self.sample_rate, len(self.waveform), format=kind) as file:
+                for block in self.waveform.clamp(-1, 1).T.split(_WRITE_BLOCK):
+                    file.write(block.numpy())
+        except soundfile.LibsndfileError as error:
+            raise Error(f"Cannot write {path} at {self.sample_rate} Hz: {error.error_string} Use .wav.") from error
+        with new_file(path) as draft:
+            draft.write_bytes(content.getbuffer())
+
+
+Clip = str | os.PathLike[str] | Audio | tuple[Tensor, int]
+
+
+def sound_format(path: str | os.PathLike[str]) -> str:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _FORMATS:
+        raise unknown("sound file ending", suffix, _FORMATS)
+    return _FORMATS[suffix]
+
+
+def read_clip(clip: Clip, codec: Codec, most_frames: int) -> Tensor:
+    """A reference clip as float32 [channels, samples] at the codec's rate, from one to `most_frames` frames long."""
+    longest = (most_frames + 1) * codec.hop / codec.sample_rate
+    if isinstance(clip, str | os.PathLike):
+        name, (waveform, rate) = os.fspath(clip), _read_file(Path(clip), longest)
+    else:
+        name, (waveform, rate) = "The clip", _from_memory(clip)
+    if waveform.shape[1] >= longest * rate:
+        raise Error(f"{name} is longer than the {longest:.1f} s that fit this bundle's context. Trim it.")
+    if not waveform.isfinite().all():
+        raise Error(f"{name} holds samples that are NaN or infinite. Export it again.")
+    if len(waveform) != codec.channels:
+        waveform = waveform.mean(0, keepdim=True).expand(codec.channels, -1)
+    if rate != codec.sample_rate and waveform.numel():
+        import soxr
+
+        waveform = torch.from_numpy(soxr.resample(waveform.T.contiguous().numpy(), rate, codec.sample_rate)).T
+    if waveform.shape[1] < codec.hop:
+        frame = 1000 * codec.hop / codec.sample_rate
+        raise Error(f"{name} is empty or shorter than one frame ({frame:.0f} ms). Give a few seconds of speech.")
+    if waveform.abs().max() < _SILENCE:
+        raise Error(f"{name} is silent. Give a few seconds of speech.")
+    return waveform
+
+
+def _read_file(path: Path, seconds: float) -> tuple[Tensor, int]:
+    """No more than a sample beyond `seconds` is read."""
+    import soundfile
+
+    try:
+        # By descriptor, so that the content decides the format and not the file's name.
+        with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
+            samples = file.read(int(seconds * file.samplerate) + 1, dtype="float32", always_2d=True)
+            return torch.from_numpy(samples).T, file.samplerate
+    except soundfile.LibsndfileError as error:
+        raise Error(f"Cannot read {path} as audio: {error.error_string} Use wav, flac, mp3 or ogg.") from error
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def _from_memory(clip: object) -> tuple[Tensor, int]:
+    if isinstance(clip, Audio):
+        clip = (clip.waveform, clip.sample_rate)
+    if isinstance(clip, tuple) and len(clip) == 2 and hasattr(clip[0], "shape"):
+        waveform = torch.atleast_2d(torch.as_tensor(clip[0]))
+        if waveform.is_floating_point() and waveform.dim() == 2 and 1 <= len(waveform) <= 64:
+            return waveform.detach().float().cpu(), check_count("A clip's sample rate", clip[1], 1)
+    raise Error("A clip is a path, an Audio, or a pair of a float waveform [channels, samples] and its sample rate.")

@@ -1,0 +1,43 @@
+"""The one CUDA graph wrapper."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+class Graphs:
+    """Captures functions of no arguments into graphs that share one memory pool. Disabled, it returns them as is."""
+
+    def __init__(self, device: torch.device, enabled: bool = True) -> None:
+        self.enabled = enabled and device.type == "cuda"
+        if self.enabled:
+            self._stream = torch.cuda.Stream(device)
+            self._pool = torch.cuda.graph_pool_handle()
+
+    def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        """`function` must read its inputs from tensors that stay in place. It runs once, to warm up.
+
+        A replay returns the same tensors every time, and the next replay of any of these graphs may overwrite them.
+        """
+        if not self.enabled:
+            return function
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        # Not `torch.cuda.graph`, which also empties the allocator's cache at every capture.
+        with torch.cuda.stream(self._stream):
+            function()  # loads the kernels, which cannot happen during capture
+            self._stream.synchronize()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = function()
+            finally:
+                graph.capture_end()
+
+        def replay(_inputs: object = function) -> Result:  # the graph points into tensors that `function` keeps alive
+            graph.replay()
+            return result
+
+        return replay

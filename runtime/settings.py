@@ -1,0 +1,126 @@
+"""A request's settings: checked once, and turned into the sampler's controls and draws."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..artifacts import controls as layout
+from ..artifacts.errors import Error, check_count, unknown
+from ..artifacts.manifest import Decoder, Plan
+from .slots import Request
+
+_SHARED = ("seed", *layout.SETTINGS)
+_FRAMES = (
+    *_SHARED,
+    *layout.STOP_SETTINGS,
+    "max_frames",
+    "min_frames",
+    "n_vq",
+    "max_text_tokens",
+    "voice",
+    "transcript",
+)
+_TOKENS = (*_SHARED, "max_tokens", "stop_ids", "system", "chat")
+STOP = 1  # the decision of a frame's channel 0; 0 continues
+
+
+def uniforms(seed: int, part: int, steps: int, channels: int) -> Tensor:
+    """float32 [steps, channels] in [0, 1). Each is a pure function of (seed, part, step, channel).
+
+    The generator is Philox keyed by (seed, part), where `part` counts the chunks of a long text. Its raw output is
+    the same in every numpy release, and 24 bits of it are exact in float32.
+    """
+    bits = np.random.Philox(key=seed + (part << 64)).random_raw(steps * channels) >> np.uint64(40)
+    return torch.from_numpy(bits.astype(np.float32) * np.float32(2**-24)).view(steps, channels)
+
+
+@dataclass(frozen=True)
+class Settings:
+    decoder: Decoder
+    seed: int
+    controls: Tensor  # [channels, COLUMNS]
+    max_steps: int
+    min_steps: int
+    depth: int  # channels in use
+    stop_ids: frozenset[int]
+    given: Mapping[str, Any]  # with the defaults, for the prompt builder
+
+    @classmethod
+    def check(cls, plan: Plan, settings: Mapping[str, Any]) -> "Settings":
+        """A setting of None means its default."""
+        decoder, channels = plan.decoder, len(plan.decoder.channels)
+        valid = _FRAMES if decoder.frames else _TOKENS
+        if stray := [name for name in settings if name not in valid]:
+            raise unknown(f"setting for {plan.family}:", stray[0], valid)
+        asked = {name: value for name, value in settings.items() if value is not None}
+        given: dict[str, Any] = {**layout.NEUTRAL, **plan.defaults, **plan.pinned, **asked}
+        seed = check_count("seed", given["seed"], 0, 2**64 - 1) if "seed" in given else secrets.randbits(64)
+        if decoder.frames is None:
+            rows = _code_controls(plan, given, 1, 1)
+            steps = check_count("max_tokens", given["max_tokens"], 1)
+            return cls(decoder, seed, _controls(decoder, rows), steps, 0, 1, _stop_ids(decoder, given), given)
+
+        n_vq = check_count("n_vq", given.get("n_vq", channels - 1), 1, channels - 1)
+        rows = _code_controls(plan, given, n_vq, channels - 1)
+        if all(row[layout.TEMPERATURE] == 0 for row in rows[:n_vq]) and "stop_temperature" not in asked | plan.pinned:
+            given["stop_temperature"] = 0
+        decision = [_checked(plan, name, given[name]) for name in layout.STOP_SETTINGS] + [1.0, 0.0]  # no penalties
+        steps = check_count("max_frames", given["max_frames"], 1)
+        least = check_count("min_frames", given.get("min_frames", 0), 0)
+        if least > steps:
+            raise Error(f"min_frames ({least}) is more than max_frames ({steps}). Raise max_frames.")
+        given["max_text_tokens"] = check_count("max_text_tokens", given["max_text_tokens"], 0)
+        least = steps if decoder.suppress_stop else least
+        controls = _controls(decoder, [decision, *rows])
+        return cls(decoder, seed, controls, steps, least, 1 + n_vq, frozenset([STOP]), given)
+
+    def request(self, rows: Tensor, part: int = 0) -> Request:
+        """The request for prompt rows that fit the context. It ends at its limit or when the context is full."""
+        steps = min(self.max_steps, self.decoder.context - len(rows) + 1)
+        draws = uniforms(self.seed, part, steps, len(self.decoder.channels))
+        rows = rows.clone(memory_format=torch.contiguous_format)
+        if frames := self.decoder.frames:
+            draws[: self.min_steps, 0] = layout.forced(0)
+            draws[:, self.depth :] = layout.forced(frames.pad_code)
+            rows[:, self.depth :] = frames.pad_code
+        return Request(rows, self.controls, draws, self.depth, self.stop_ids)
+
+
+def _checked(plan: Plan, name: str, value: object) -> float:
+    number = layout.check_setting(name, value)
+    if number != plan.pinned.get(name, number):
+        raise Error(
+            f"This bundle has {name} pinned to {plan.pinned[name]:g}. Rebuild it without that --pin to vary it."
+        )
+    return number
+
+
+def _code_controls(plan: Plan, given: Mapping[str, Any], used: int, total: int) -> list[list[float]]:
+    """The sampling settings of each of `total` codebooks. A list may stop after the `used` ones."""
+    columns = []
+    for name in layout.SETTINGS:
+        value = given[name].tolist() if hasattr(given[name], "tolist") else given[name]
+        if not isinstance(value, list | tuple):
+            columns.append([_checked(plan, name, value)] * total)
+        elif len(value) in (used, total):
+            columns.append([_checked(plan, name, item) for item in (*value, *[value[-1]] * (total - len(value)))])
+        else:
+            raise Error(f"{name} has {len(value)} values. Give one, or one for each of the {used} codebooks.")
+    return [list(row) for row in zip(*columns, strict=True)]
+
+
+def _controls(decoder: Decoder, rows: list[list[float]]) -> Tensor:
+    spare = [0.0] * (layout.COLUMNS - layout.LIMIT - 1)
+    table = [[*row, channel.limit, *spare] for row, channel in zip(rows, decoder.channels, strict=True)]
+    return torch.tensor(table, dtype=torch.float32)
+
+
+def _stop_ids(decoder: Decoder, given: Mapping[str, Any]) -> frozenset[int]:
+    value = given["stop_ids"].tolist() if hasattr(given["stop_ids"], "tolist") else given["stop_ids"]
+    items = value if isinstance(value, list | tuple | set | frozenset) else [value]
+    return frozenset(check_count("Each of stop_ids", item, 0, decoder.columns[0] - 1) for item in items)

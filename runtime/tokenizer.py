@@ -1,0 +1,74 @@
+"""Text to ids and back, by whichever library the bundle's tokenizer file needs."""
+
+import zlib
+from pathlib import Path
+from typing import Protocol
+
+from ..artifacts.errors import Error
+from ..artifacts.manifest import Plan
+
+
+class Tokenizer(Protocol):
+    def encode(self, text: str, *, mark: bool = False) -> list[int]:
+        """With `mark`, add the tokens that the tokenizer puts around a whole text, such as BOS."""
+
+    def decode(self, ids: list[int]) -> str: ...
+
+
+class _SentencePiece:
+    def __init__(self, content: bytes) -> None:
+        import sentencepiece
+
+        self._processor = sentencepiece.SentencePieceProcessor()
+        self._processor.LoadFromSerializedProto(content)
+        self.size = self._processor.GetPieceSize()
+
+    def encode(self, text: str, *, mark: bool = False) -> list[int]:
+        return self._processor.EncodeAsIds(text)
+
+    def decode(self, ids: list[int]) -> str:
+        return self._processor.DecodeIds(ids)
+
+
+class _Tokenizers:
+    def __init__(self, content: bytes) -> None:
+        import tokenizers
+
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.size = self._tokenizer.get_vocab_size()
+
+    def encode(self, text: str, *, mark: bool = False) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=mark).ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=True)
+
+
+class _StandIn:
+    """For random weights: an arbitrary id for every three bytes, which makes prompts of a realistic length."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def encode(self, text: str, *, mark: bool = False) -> list[int]:
+        data = text.encode()
+        return [zlib.crc32(data[start : start + 3]) % self._size for start in range(0, len(data), 3)]
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(f"<{token}>" for token in ids)
+
+
+def open_tokenizer(plan: Plan, path: Path | None) -> Tokenizer:
+    size = plan.decoder.columns[0]
+    if path is None:
+        return _StandIn(size)
+    kind = _SentencePiece if plan.prompt.tokenizer == "sentencepiece" else _Tokenizers
+    try:
+        tokenizer = kind(path.read_bytes())
+    except (OSError, RuntimeError, ValueError) as error:
+        raise Error(f"{path.name} is not a readable tokenizer ({error}). Fetch the model's own again.") from error
+    if not 0 < tokenizer.size <= size:
+        raise Error(f"{path.name} has {tokenizer.size} ids and the model has {size}. Use the model's own tokenizer.")
+    return tokenizer

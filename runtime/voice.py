@@ -1,0 +1,70 @@
+"""An encoded reference clip, and its file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ..artifacts.atomic import new_file
+from ..artifacts.errors import Error
+from ..artifacts.manifest import Codec
+
+FORMAT = "1"
+_MARK = "framekiln_voice"
+
+
+@dataclass(frozen=True, eq=False)
+class Voice:
+    """`codes` is int64 [frames, codebooks]. `codec` is the fingerprint of the codec that made them, if known."""
+
+    codes: Tensor
+    transcript: str | None = None
+    codec: str | None = None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        fields = {_MARK: FORMAT, "transcript": self.transcript, "codec": self.codec}
+        metadata = {name: value for name, value in fields.items() if value is not None}
+        with new_file(path) as draft:
+            draft.write_bytes(save({"codes": self.codes.contiguous()}, metadata))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Voice":
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+                if metadata.get(_MARK, FORMAT) != FORMAT:
+                    raise Error(f"{path} has voice format {metadata[_MARK]}, which is newer. Upgrade framekiln.")
+                return cls(file.get_tensor("codes").clone(), metadata.get("transcript"), metadata.get("codec"))
+        except (SafetensorError, OSError) as error:
+            raise Error(f"{path} is not a readable saved voice ({error}). Encode the clip again.") from error
+
+    def check(self, codec: Codec | None, codebooks: int, size: int) -> None:
+        """Refuse a voice that does not give `codebooks` codes below `size` from this codec."""
+        if codec is not None and self.codec not in (None, codec.fingerprint):
+            raise Error("This voice was encoded by another codec. Encode its clip again with this bundle.")
+        check_codes("A voice's codes", self.codes, range(codebooks, 2**16), size)
+        if not len(self.codes):
+            raise Error("This voice has no frames. Encode a few seconds of speech.")
+
+
+def check_codes(what: str, codes: object, columns: range, size: int) -> None:
+    if not isinstance(codes, Tensor) or codes.dtype != torch.int64 or codes.dim() != 2:
+        raise Error(f"{what} must be an int64 tensor [frames, codebooks].")
+    if codes.shape[1] not in columns:
+        nearest = min(max(codes.shape[1], columns.start), columns.stop - 1)
+        raise Error(f"{what} have {codes.shape[1]} codebooks, where this call takes {nearest}.")
+    if ((codes < 0) | (codes >= size)).any():
+        raise Error(f"{what} must lie from 0 to {size - 1}. Use codes that this model's codec made.")
+
+
+def is_saved_voice(path: str | os.PathLike[str]) -> bool:
+    """By content, not by name: a safetensors file has a JSON header after eight bytes of length."""
+    try:
+        with Path(path).open("rb") as file:
+            return Path(path).is_file() and file.read(10)[4:] == b'\0\0\0\0{"'
+    except OSError:
+        return False
