@@ -1,0 +1,64 @@
+"""Bundles are built once a run and shared. Tests that take `device` run on the CPU, and on a GPU if there is one."""
+
+import os
+
+import pytest
+import torch
+from support import CODEC, NANO
+
+import framekiln
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def store(tmp_path_factory):
+    """An empty store, so that every run really compiles. FRAMEKILN_TEST_CACHE names one to keep between runs."""
+    folder = os.environ.get("FRAMEKILN_TEST_CACHE") or tmp_path_factory.mktemp("store")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FRAMEKILN_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory, store):
+    """`built(name, model, **options)` builds a bundle the first time that it is asked for."""
+    root = tmp_path_factory.mktemp("bundles")
+
+    def build(name, model, **options):
+        path = root / f"{name}-{options['device']}"
+        return path if path.exists() else framekiln.build(model, path, **options)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def nano_options():
+    """A build with these options, or with another batch list of 1 and 3, finds its programs in the store."""
+    return {"codec": CODEC / "checkpoint", "dtype": "float32", "context": 256, "batch": [1, 3]}
+
+
+@pytest.fixture(scope="session")
+def nano(built, nano_options, device):
+    return framekiln.load(built("nano", NANO / "checkpoint", device=device, **nano_options))
+
+
+@pytest.fixture(scope="session")
+def cpu_bundle(built, nano_options):
+    return built("nano", NANO / "checkpoint", device="cpu", **nano_options)
+
+
+@pytest.fixture(scope="session")
+def cpu_nano(cpu_bundle):
+    return framekiln.load(cpu_bundle)

@@ -1,0 +1,64 @@
+"""The compiled codec against what upstream's code computes, in Nano's layout and in the first release's."""
+
+import itertools
+
+import pytest
+import torch
+from support import CODEC, CODEC_CASES, CODEC_DATA, NANO, assert_within
+
+import framekiln
+from framekiln.runtime.executor import State
+
+TOLERANCE = CODEC_CASES["tolerance"]
+LAYOUTS = {"nano": CODEC_CASES, "v1": CODEC_CASES["v1_layout"]}
+
+
+def cases(kind):
+    listed = [pytest.param(name, case, id=f"{name}-{case['name']}") for name in LAYOUTS for case in LAYOUTS[name][kind]]
+    return pytest.mark.parametrize(("layout", "case"), listed)
+
+
+@pytest.fixture(scope="module")
+def models(nano, built, nano_options, device):
+    options = nano_options | {"codec": CODEC / "checkpoint-v1-layout", "batch": 1}
+    return {"nano": nano, "v1": framekiln.load(built("v1-codec", NANO / "checkpoint", device=device, **options))}
+
+
+@cases("decode")
+def test_decode(models, layout, case):
+    model, codes = models[layout], CODEC_DATA[case["input"]]
+    assert_within(model.decode(codes).waveform, CODEC_DATA[case["expected"]], TOLERANCE["waveform_abs"])
+    rows = torch.nn.functional.pad(codes, (0, 6 - codes.shape[1]), value=64).to(model.device)
+    lookup = model._executor.routine("codec.lookup", State(model.manifest.plan, 1, model.device))
+    assert_within(lookup(rows=rows)["x"], CODEC_DATA[case["latent"]], TOLERANCE["latent_abs"])
+
+
+@cases("encode")
+def test_encode(models, layout, case):
+    model, waveform = models[layout], CODEC_DATA[case["input"]]
+    voice = model.encode_voice((waveform, model.manifest.plan.codec.sample_rate))
+    assert torch.equal(voice.codes, CODEC_DATA[case["expected"]])
+    with model._turn():
+        latents = torch.cat(list(model._codec.latents(waveform)))
+    assert_within(latents, CODEC_DATA[case["latent"]], TOLERANCE["latent_abs"])
+
+
+@cases("stream")
+def test_stream(models, layout, case):
+    model, sizes = models[layout], case["chunk_frames"]
+    chunks = zip(itertools.accumulate(sizes, initial=0), CODEC_DATA[case["input"]].split(sizes), strict=False)
+    with model._turn():
+        pieces = [model._codec.decode(1, start, codes) for start, codes in chunks]
+    assert_within(torch.cat(pieces, dim=1), CODEC_DATA[case["expected"]], TOLERANCE["waveform_abs"])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_attention_windows(models, layout):
+    wanted = LAYOUTS[layout]["attention_windows"]
+    assert {stage: models[layout]._executor.weight(f"codec.{stage}.clock")[1].item() for stage in wanted} == wanted
+
+
+def test_a_voice_belongs_to_its_codec(models):
+    voice = models["v1"].encode_voice(NANO / "reference.wav")
+    with pytest.raises(framekiln.Error, match="another codec"):
+        models["nano"].speak("Hello.", voice)
