@@ -88,7 +88,10 @@ def bench(
     def eager() -> Executor:
         return eager_executor(plan, place, weight_reader(opened, place))
 
-    modes = [("bundle", partial(compiled_executor, opened, place), True), ("eager", eager, False)]
+    modes: list[tuple[str, Callable[[], Executor], bool]] = [
+        ("bundle", partial(compiled_executor, opened, place), True),
+        ("eager", eager, False),
+    ]
     if place.type == "cuda":
         modes.insert(1, ("eager + graph", eager, True))
     timings = []

@@ -137,7 +137,7 @@ def _compile(plan: Plan, artifacts: list[Artifact], device: torch.device, root: 
         for name, artifact in missing.items()
     }
     started = time.monotonic()
-    with closing(compile_all(jobs)) as finished:
+    with closing(compile_all(jobs, device.type)) as finished:
         for count, name in enumerate(finished, start=1):
             report(f"Compiled {count}/{len(jobs)}: {name}, after {time.monotonic() - started:.0f} s")
             try:

@@ -16,8 +16,6 @@ from .export import export
 
 NAME = "inductor"
 SUFFIX = ".pt2"
-# Skips the test programs with which Inductor probes the processor's vector extensions, which take longer than a build.
-ENVIRONMENT = {"TORCHINDUCTOR_VEC_ISA_OK": "1"}
 _OPTIONS = {
     "max_autotune": True,
     "cpp.dynamic_threads": True,  # or the build's thread count is baked into the code
@@ -38,6 +36,16 @@ def toolchain(device: torch.device) -> dict[str, str]:
             raise Error("A CUDA build needs Triton. Install framekiln's `build` extra.") from error
         found["gpu"] = torch.cuda.get_device_name(device)  # tuning picks kernels for this model
     return found
+
+
+def environment(device_type: str) -> dict[str, str]:
+    """The variables for a compile process. Inductor reads them as it is imported."""
+    return {
+        # Inductor probes the processor's vector extensions with test programs, which can take longer than the build.
+        # CPU code takes the processor's word for them, and the host code of a CUDA program has no use for any.
+        "TORCHINDUCTOR_VEC_ISA_OK": "1" if device_type == "cpu" else "0",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    }
 
 
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:

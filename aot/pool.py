@@ -66,7 +66,7 @@ class _Worker:
         self.answers.close()
 
 
-def compile_all(jobs: Mapping[str, Job]) -> Generator[str, None, None]:
+def compile_all(jobs: Mapping[str, Job], device_type: str) -> Generator[str, None, None]:
     """Yield each job's name as it finishes. The first failure stops the rest."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -77,9 +77,8 @@ def compile_all(jobs: Mapping[str, Job]) -> Generator[str, None, None]:
             stack.enter_context(tempfile.TemporaryDirectory(prefix="framekiln-", ignore_cleanup_errors=True))
         )
         busy = stack.enter_context(selectors.DefaultSelector())
-        environment = inductor.ENVIRONMENT | {"TORCHINDUCTOR_COMPILE_THREADS": "4" if cores >= 8 else "1"}
         for index in range(count):
-            worker = _Worker(environment, scratch / f"{index}.log")
+            worker = _Worker(inductor.environment(device_type), scratch / f"{index}.log")
             stack.callback(worker.stop)
             worker.send(*waiting.popleft())
             busy.register(worker.answers, selectors.EVENT_READ, worker)

@@ -40,7 +40,7 @@ def forced(code: Any) -> Any:
 def check_setting(name: str, value: object) -> float:
     """Return a sampling setting, with or without the `stop_` prefix, as a float within its range."""
     wanted, holds = _RANGES[name.removeprefix("stop_")]
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 2**63:
+    if isinstance(value, Real) and not isinstance(value, bool) and -(2**63) < value < 2**63:  # type: ignore
         number = float(value)
         if math.isfinite(number) and holds(number):
             return number

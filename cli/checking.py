@@ -89,9 +89,8 @@ def _print_report(report: "Report") -> None:
     ]
     rows = [(name, *(format(value, form) for value in values)) for name, form, values in figures if None not in values]
     _print_table(("", *(timing.mode for timing in timings)), rows)
-    print(
-        f"\nA {unit} reads {report.weights_mb_a_step:.0f} MB of weights; measured bandwidth: {report.bandwidth_gb_s:.0f} GB/s."
-    )
+    print(f"\nA {unit} reads {report.weights_mb_a_step:.0f} MB of weights.")
+    print(f"Measured memory bandwidth: {report.bandwidth_gb_s:.0f} GB/s.")
     print(f"Cold start to first {first}: {report.cold_start_s:.2f} s.")
 
 

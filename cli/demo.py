@@ -39,7 +39,7 @@ def demo(fixtures: Path, out: Path) -> None:
         return
     print("\nThe hub cannot supply that either. Building the tiny test checkpoint instead.", flush=True)
     codec = fixtures / "moss-audio-tokenizer-nano" / "checkpoint"
-    _built(fixtures / "moss-tts-nano" / "checkpoint", out / "tiny", "--codec", codec)
+    _built(fixtures / "moss-tts-nano" / "checkpoint", out / "tiny", "--codec", codec, "--context", 256)
     _run("speak", out / "tiny", _SENTENCE, "-o", out / "noise.wav", "--seed", 0, "--min-frames", 12)
     print("\nThe test checkpoint's weights are random, so that file holds noise, not speech.")
 

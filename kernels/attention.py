@@ -1,6 +1,7 @@
 """Causal grouped-query attention with its q/k norms, RoPE and cache write: the definition."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,27 @@ def rotate(x: Tensor, angles: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
 
 
+def gather(cache: Tensor, slots: Tensor, span: int) -> Tensor:
+    """The first `span` entries of some slots, as float32 [batch, kv_heads, span, size]."""
+    # Not a slice, which would make a trace assume that `span` is less than the capacity.
+    _, groups, capacity, _ = cache.shape
+    heads = slots[:, None] * groups + torch.arange(groups, device=cache.device)
+    return F.embedding(
+        heads[:, :, None] * capacity + torch.arange(span, device=cache.device), cache.flatten(0, 2)
+    ).float()
+
+
+class Forms(NamedTuple):
+    """Steps that a back end may spell its own way, without changing what they compute."""
+
+    gather: Callable[[Tensor, Tensor, int], Tensor] = gather
+    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+    stored: Callable[[Tensor], Tensor] = lambda x: x
+
+
+PLAIN = Forms()
+
+
 def attend(
     qkv: Tensor,
     keys: Tensor,
@@ -29,7 +51,7 @@ def attend(
     *,
     span: int,
     window: Tensor | None = None,
-    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
+    forms: Forms = PLAIN,
 ) -> Tensor:
     """Write the new keys and values into the caches, and attend over them and the earlier ones.
 
@@ -56,27 +78,25 @@ def attend(
 
     # Written through the inputs themselves: through a view, AOTInductor would copy the whole cache at every call.
     entry = at if window is None else at % capacity
-    kv_heads = torch.arange(groups, device=qkv.device)
-    index = (slots[:, None, None], kv_heads, entry[:, :, None])
+    index = (slots[:, None, None], torch.arange(groups, device=qkv.device), entry[:, :, None])
     keys.index_put_(index, k.to(keys.dtype))
     values.index_put_(index, v.to(values.dtype))
 
     last = positions[:, None] + (rows - 1)
-    entries = torch.arange(span, device=qkv.device)[None, :]
-    held = entries if window is None else last - (last - entries) % capacity  # the position in each entry
-    written = (held >= 0) & (held <= last)
-    age = at[:, :, None] - held[:, None, :]
+    held = torch.arange(span, device=qkv.device)[None, :]  # the position in each entry
+    if window is not None:
+        held = last - (last - held) % capacity
+    written = forms.stored((held >= 0) & (held <= last))
+    age = at[:, :, None].int() - forms.stored(held.int())[:, None, :]
     visible = written[:, None, :] & (age >= 0)
     if window is not None:
-        visible = visible & (age < window)
+        visible = visible & (age < window.int())
 
-    # Gathered, not sliced: a slice would make the trace assume that `span` is less than the capacity.
-    read = (slots[:, None, None] * groups + kv_heads[:, None]) * capacity + entries
-    k, v = (F.embedding(read, cache.flatten(0, 2)).float() for cache in (keys, values))
-    v = torch.where(written[:, None, :, None], v, 0.0)
+    k = forms.gather(keys, slots, span)
+    v = torch.where(written[:, None, :, None], forms.gather(values, slots, span), 0.0)
     shared = heads // groups  # query heads that read one KV head
     q = (q * size**-0.5).view(batch, rows, groups, shared, size).transpose(1, 2).flatten(2, 3)
-    scores = product(q, k.transpose(2, 3)).view(batch, groups, rows, shared, span)
-    weights = torch.where(visible[:, None, :, None, :], scores, -torch.inf).softmax(-1)
-    mixed = product(weights.flatten(2, 3), v).view(batch, groups, rows, shared * size)
+    scores = forms.product(q, k.transpose(2, 3)).view(batch, groups, rows, shared, span)
+    weights = torch.where(forms.stored(visible)[:, None, :, None, :], scores, -torch.inf).softmax(-1)
+    mixed = forms.product(weights.flatten(2, 3), v).view(batch, groups, rows, shared * size)
     return mixed.transpose(1, 2).reshape(batch * rows, heads * size)

@@ -7,7 +7,6 @@ whose parts a second kernel merges.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -127,9 +126,8 @@ class Tiling(NamedTuple):
 
 
 def tiling(capacity: int) -> Tiling:
-    if capacity <= 64:
-        return Tiling(1, triton.next_power_of_2(capacity), 1)
-    return Tiling(min(triton.next_power_of_2(triton.cdiv(capacity, 64)), 16), 64, 4)
+    """One warp a program needs no barriers, and on an H100 that beats every larger tile at every length."""
+    return Tiling(1 if capacity <= 64 else min(triton.next_power_of_2(triton.cdiv(capacity, 16)), 32), 16, 1)
 
 
 @triton_op("framekiln::attend_one", mutates_args=("keys", "values"))

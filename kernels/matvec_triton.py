@@ -115,9 +115,13 @@ class Tiling(NamedTuple):
 
 
 def tiling(n: int, k: int) -> Tiling:
-    """The tile of the weight that one program reads at a time."""
-    columns = min(triton.next_power_of_2(k), 1024)
-    return Tiling(8 if n >= 2048 else 4, columns, 4)
+    """The tile of the weight that one program reads at a time: among the best of a sweep on an H100.
+
+    A rule rather than a tuning run, so that the order of the sums, and with it the output, is the same in every build.
+    """
+    if k <= 1024:
+        return Tiling(4 if n >= 1024 else 2, triton.next_power_of_2(k), 2)
+    return Tiling(2, 2048, 4)
 
 
 @triton_op("framekiln::matvec", mutates_args=())

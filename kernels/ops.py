@@ -1,5 +1,6 @@
 """The operators that programs are written in, and which implementation each target uses."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .attention import attend
+from .attention import Forms, attend
 from .matvec import matvec
 from .sampling import sample
 
@@ -16,10 +17,11 @@ class Ops(NamedTuple):
     matvec: Callable[..., Tensor]  # one row a sequence
     matmul: Callable[..., Tensor]  # the same function, for many rows
     attend_one: Callable[..., Tensor]  # `attend` for one new row a sequence, with no window
+    attend: Callable[..., Tensor]
     sample: Callable[..., tuple[Tensor, ...]]
 
 
-DEFINITIONS = Ops(matvec, matvec, attend, sample)
+DEFINITIONS = Ops(matvec, matvec, attend, attend, sample)
 
 
 def for_inductor(device_type: str) -> Ops:
@@ -27,11 +29,12 @@ def for_inductor(device_type: str) -> Ops:
     if device_type == "cuda":
         from . import attention_triton, matvec_triton, sampling_triton
 
-        return Ops(matvec_triton.matvec, matvec, attention_triton.attend_one, sampling_triton.sample)
+        return Ops(matvec_triton.matvec, matvec, attention_triton.attend_one, attend, sampling_triton.sample)
     return Ops(
         partial(matvec, product=_cpu_few_rows),
         partial(matvec, product=_cpu_many_rows),
-        partial(attend, product=_cpu_one_query),
+        partial(attend, forms=Forms(_cpu_gather, _cpu_one_query, _stored)),
+        partial(attend, forms=Forms(_cpu_gather, torch.matmul, _stored)),
         sample,
     )
 
@@ -53,7 +56,14 @@ def _cpu_few_rows(x: Tensor, weight: Tensor) -> Tensor:
     # As a reduction this compiles to one vectorised pass over the weights, which BLAS does not match for one row.
     if x.shape[0] > 2:
         return _cpu_many_rows(x, weight)
-    return (_stored(x)[:, None, :] * weight.float()).sum(-1)
+    # Several parts of the weight go through one loop, so that their sums and their memory reads overlap.
+    x, parts = _stored(x), math.gcd(weight.shape[0], 4)
+    return torch.cat([(x[:, None, :] * part.float()).sum(-1) for part in weight.chunk(parts)], dim=1)
+
+
+def _cpu_gather(cache: Tensor, slots: Tensor, span: int) -> Tensor:
+    # With an index for each dimension only the slot is looked up, and the loops over the rest vectorise.
+    return cache[slots[:, None, None], torch.arange(cache.shape[1])[:, None], torch.arange(span)].float()
 
 
 def _cpu_one_query(left: Tensor, right: Tensor) -> Tensor:

@@ -199,7 +199,7 @@ def _sample_kernel(
 
 def tiling(size: int) -> tuple[int, int]:
     """Ids in a tile, and warps."""
-    block = min(max(triton.next_power_of_2(size), 32), 8192)
+    block = min(max(triton.next_power_of_2(size), 32), 4096)
     return block, 1 if block <= 512 else 4 if block <= 2048 else 16
 
 

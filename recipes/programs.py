@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..artifacts.manifest import Program
-from ..kernels.attention import attend
 from ..kernels.matvec import normalise
 from ..kernels.ops import Ops
 
@@ -61,7 +60,7 @@ class Block(Definition):
         return ops.matmul
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
-        return self._attend(attend, qkv, t, t["positions"], span=t["span"].shape[0])
+        return self._attend(ops.attend, qkv, t, t["positions"], span=t["span"].shape[0])
 
     def _attend(self, op: Callable[..., Tensor], qkv: Tensor, t: Tensors, positions: Tensor, **reach: object) -> Tensor:
         caches, norms = (t["keys"], t["values"], t["slots"]), (t.get("q_norm"), t.get("k_norm"), self.eps)
@@ -85,7 +84,7 @@ class WindowBlock(Block):
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
         rate, window = t["clock"].unbind()
-        return self._attend(attend, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
+        return self._attend(ops.attend, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class Source:
             raise Error(
                 f"{name} is neither a folder nor a hub id. Give a checkpoint's folder, or an id like OWNER/NAME."
             )
+        self._hub_files = self._list_hub_files() if self._on_hub else set()
 
     @property
     def label(self) -> str:
@@ -30,7 +31,7 @@ class Source:
 
     def find(self, file: str) -> Path | None:
         if self._on_hub:
-            self._download(file)
+            return self._download(file) if file in self._hub_files else None
         path = self._folder / file
         return path if path.is_file() else None
 
@@ -65,17 +66,27 @@ class Source:
             raise Error(f"{file} in {self.name} must hold a JSON object. Correct it or fetch it again.")
         return value
 
-    def _download(self, file: str) -> None:
+    def _download(self, file: str) -> Path:
         try:
-            from huggingface_hub import snapshot_download
+            from huggingface_hub import hf_hub_download
         except ImportError as error:
             raise Error("Fetching from the hub needs huggingface_hub. Install framekiln's `build` extra.") from error
         try:
-            self._folder = Path(snapshot_download(self.name, revision=self._revision, allow_patterns=[file]))
+            return Path(hf_hub_download(self.name, file, revision=self._revision))
         except Exception as error:  # the client lets its transport's own exceptions through
             reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(". ").removesuffix(": None")
             raise HubError(
-                f"{self.name} is not a folder here, and the hub could not supply it ({reason}). "
+                f"{self.name} is not a folder here, and the hub could not supply its {file} ({reason}). "
                 "Check the name and your access, or download it yourself and give its folder."
             ) from error
-        self._revision = self._folder.name  # every later file comes from the same commit
+
+    def _list_hub_files(self) -> set[str]:
+        """The repository's files; when the hub is out of reach, those that an earlier build downloaded."""
+        snapshot = self._download("config.json").parent
+        self._revision = snapshot.name  # every later file comes from the same commit
+        from huggingface_hub import list_repo_files
+
+        try:
+            return set(list_repo_files(self.name, revision=self._revision))
+        except Exception:
+            return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}

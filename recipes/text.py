@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..artifacts.controls import SETTINGS, STOP_SETTINGS, check_setting
 from ..artifacts.errors import Error
-from ..artifacts.manifest import Channel, Count, Decoder, Index, Plan, Prompt
+from ..artifacts.manifest import Channel, Count, Decoder, Index, Plan, Prompt, Rows
 from .checkpoint import Checkpoint
 from .draft import Draft
 from .layers import Shape, check_heads, llama_layer, rope_frequencies
@@ -91,7 +91,7 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
             final["head"] = stored
     checkpoint.finish(r".*\.rotary_emb\.inv_freq")
 
-    weights = {"head": table, **draft.add_weights("token", final, draft.dtype)}
+    weights: dict[str, str | Rows] = {"head": table, **draft.add_weights("token", final, draft.dtype)}
     draft.routines["prefill"] = [embed, *backbone.prefill()]
     draft.routines["backbone"] = [embed, *backbone.step()]
     draft.routines["channel.0"] = [head(draft, "token.head", shape, weights, size)]

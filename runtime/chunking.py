@@ -5,6 +5,7 @@ Two things differ from upstream on purpose: a number is never cut, and punctuati
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 _SENTENCE_MARKS = ".!?;。！？；"
 _CLAUSE_MARKS = ",;:，、；："
@@ -59,7 +60,7 @@ def _cut_at(text: str, marks: str) -> list[str]:
     barred = _inside_numbers(text)
     runs = re.finditer(f"[{re.escape(marks)}][{re.escape(marks + _CLOSERS)}]*", text)
     cuts = [0, *(run.end() for run in runs if run.end() not in barred), len(text)]
-    return [piece for start, stop in zip(cuts, cuts[1:], strict=False) if (piece := text[start:stop].strip())]
+    return [piece for start, stop in pairwise(cuts) if (piece := text[start:stop].strip())]
 
 
 def _cut_to_fit(text: str, count: Count, budget: int) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The decode loop for frames and tokens alike: admit a request to a slot, advance some slots, collect what they drew."""
+"""The decode loop for frames and tokens alike: admit a request, advance some slots, collect what they drew."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

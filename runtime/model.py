@@ -74,7 +74,7 @@ class Model:
         with self._turn():
             self._graphs = Graphs(self.device, graphs)
             self._engine = Engine(executor, self._graphs, batches, slots, chunk)
-            self._codec = plan.codec and CodecRunner(executor, plan.codec, self._engine.state, self._graphs)
+            self._codec = CodecRunner(executor, plan.codec, self._engine.state, self._graphs) if plan.codec else None
 
     def speak(
         self, text: str, voice: Voice | Clip | None = None, transcript: str | None = None, **settings: Any

@@ -14,7 +14,9 @@ from framekiln.kernels import attention_triton, matvec_triton, sampling_triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SAMPLERS = pytest.mark.parametrize("sample", [sampling.sample, sampling_triton.sample], ids=["definition", "triton"])
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")  # the interpreter's numpy
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning", "ignore::DeprecationWarning"
+)  # the interpreter's numpy
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +74,9 @@ def test_matvec(rows, n, k, norm, bias, residual, activation, dtype):
 )
 def test_attention(heads, groups, size, capacity, positions, norm, dtype):
     slots = torch.arange(len(positions), 0, -1, device=DEVICE)
-    caches = [torch.full((len(positions) + 1, groups, capacity, size), math.nan, device=DEVICE, dtype=dtype) for _ in "kv"]
+    caches = [
+        torch.full((len(positions) + 1, groups, capacity, size), math.nan, device=DEVICE, dtype=dtype) for _ in "kv"
+    ]
     for cache in caches:  # whatever has not been written is poison
         for slot, position in zip(slots, positions, strict=True):
             cache[slot, :, :position] = random(groups, position, size)
@@ -112,7 +116,9 @@ def grid(count):
 def fixture_rows(case):
     """Logits, marks, settings and upstream's probabilities for each row of a sampler case."""
     settings = {name: case[name] for name in ("temperature", "top_k", "top_p", "repetition_penalty")}
-    for logits, history, wanted in zip(*(NANO_DATA[case[key]] for key in ("logits", "history", "expected")), strict=True):
+    for logits, history, wanted in zip(
+        *(NANO_DATA[case[key]] for key in ("logits", "history", "expected")), strict=True
+    ):
         seen = torch.zeros(len(logits) + 1, dtype=torch.uint8).index_fill(0, history, layout.GENERATED)
         yield logits, seen[:-1], settings, wanted
 
@@ -138,11 +144,24 @@ def test_frequencies_match_upstream(sample, case):
 
 @pytest.mark.parametrize(("size", "rows"), [(2, 12), (100, 30), (1024, 12), (20_000, 6)])
 def test_every_row_has_its_own_settings(size, rows):
-    choices = ([0, 0.3, 1, 1.7], [0, 1, 5, 50, 10**6], [0.05, 0.8, 1], [1, 0.7, 1.5], [0, 1.5, -0.5], [size, size * 3 // 4 + 1])
+    choices = (
+        [0, 0.3, 1, 1.7],
+        [0, 1, 5, 50, 10**6],
+        [0.05, 0.8, 1],
+        [1, 0.7, 1.5],
+        [0, 1.5, -0.5],
+        [size, size * 3 // 4 + 1],
+    )
     columns = [torch.tensor(values, dtype=torch.float32)[torch.randint(len(values), (rows,))] for values in choices]
     controls = torch.stack([*columns, torch.rand(rows), torch.zeros(rows)], dim=1).to(DEVICE)
     seen = torch.randint(3, (5, size + 7), dtype=torch.uint8).to(DEVICE)
-    arguments = (random(rows, size, scale=3), controls, seen, torch.randint(5, (rows,)).to(DEVICE), random(size + 1, 20))
+    arguments = (
+        random(rows, size, scale=3),
+        controls,
+        seen,
+        torch.randint(5, (rows,)).to(DEVICE),
+        random(size + 1, 20),
+    )
     found, wanted = sampling_triton.sample(*arguments), sampling.sample(*arguments)
     torch.testing.assert_close(found, wanted, atol=0, rtol=0)
 

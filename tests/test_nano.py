@@ -46,7 +46,9 @@ def test_greedy(nano, case):
 
 @pytest.mark.parametrize("case", NANO_CASES["batch"], ids=name_of)
 def test_ragged_batch(nano, case):
-    prompts = [rows[mask] for rows, mask in zip(NANO_DATA[case["input"]], NANO_DATA[case["attention_mask"]], strict=True)]
+    prompts = [
+        rows[mask] for rows, mask in zip(NANO_DATA[case["input"]], NANO_DATA[case["attention_mask"]], strict=True)
+    ]
     outputs = nano.generate_many(prompts, **settings_of(case))
     for output, wanted, frames in zip(outputs, NANO_DATA[case["expected"]], case["frames"], strict=True):
         assert torch.equal(output.codes, wanted[:frames])
@@ -110,7 +112,9 @@ def test_reference_codes(nano, name):
 
 @pytest.mark.parametrize("chunk", [1, 7, 4096])
 def test_prefill_chunk_does_not_matter(built, nano_options, device, chunk):
-    model = framekiln.load(built("nano", NANO / "checkpoint", device=device, **nano_options), slots=1, prefill_chunk=chunk)
+    model = framekiln.load(
+        built("nano", NANO / "checkpoint", device=device, **nano_options), slots=1, prefill_chunk=chunk
+    )
     case = GREEDY_CASES["voice_clone"]
     assert torch.equal(model.generate(NANO_DATA[case["input"]], **settings_of(case)).codes, expected_codes(case))
 

@@ -96,7 +96,10 @@ def test_what_a_text_model_refuses(qwen3):
 def test_command_line(bundle, qwen3, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["generate", str(bundle), "Hello", "--max-tokens", "5", "--raw", "--json"])
-    assert json.loads(capsys.readouterr().out)["tokens"] == qwen3.generate("Hello", max_tokens=5, chat=False).tokens.tolist()
+    assert (
+        json.loads(capsys.readouterr().out)["tokens"]
+        == qwen3.generate("Hello", max_tokens=5, chat=False).tokens.tolist()
+    )
     with pytest.raises(SystemExit, match="0"):
         main(["bench", str(bundle), "--steps", "4", "--seconds", "0"])
     assert "ms a token" in capsys.readouterr().out

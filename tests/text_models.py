@@ -49,7 +49,9 @@ class Reference:
     def prompt(self, question, system=None):
         messages = [{"role": "system", "content": system}] if system else []
         messages.append({"role": "user", "content": question})
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"][0]
+        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")[
+            "input_ids"
+        ][0]
 
     def greedy(self, prompt, count, **options):
         """`count` tokens, going on through any stop token."""

@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: demo test lint wheel-check
+
+demo: $(READY)
+	$(BIN)/python -m framekiln.cli.demo tests/fixtures out
+
+test: $(READY)
+	$(BIN)/pytest
+
+# mypy wants the package's folder to bear its name, which a checkout need not.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$$PWD" "$$link/framekiln" && \
+		MYPYPATH=$$link $(BIN)/mypy -p framekiln
+
+# An editable install would hide a source file that the wheel lacks.
+wheel-check: $(READY)
+	$(BIN)/python .ci/check_wheel.py
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
