@@ -10,16 +10,18 @@ if TYPE_CHECKING:
     from .artifacts.bundle import inspect
     from .artifacts.errors import Error
     from .runtime.audio import Audio
+    from .runtime.frame_sampler import FrameSampler
     from .runtime.model import Model, Output, load
     from .runtime.voice import Voice
 
 __version__ = "0.1.0"
-__all__ = ["Audio", "Error", "Model", "Output", "Voice", "bench", "build", "inspect", "load", "verify"]
+__all__ = ["Audio", "Error", "FrameSampler", "Model", "Output", "Voice", "bench", "build", "inspect", "load", "verify"]
 
 # Names resolve on first use, so that running a bundle never imports the build side.
 _MODULES = {
     "Audio": "runtime.audio",
     "Error": "artifacts.errors",
+    "FrameSampler": "runtime.frame_sampler",
     "Model": "runtime.model",
     "Output": "runtime.model",
     "Voice": "runtime.voice",

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +18,23 @@ import torch
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import Plan
+from ..artifacts.target import fitting_device
 from ..runtime.codec import CodecRunner
-from ..runtime.engine import Engine
+from ..runtime.engine import Engine, Run
 from ..runtime.executor import Executor
 from ..runtime.graphs import Graphs
 from ..runtime.loader import compiled_executor, weight_reader
-from ..runtime.loops import POLL
+from ..runtime.loops import POLL, not_finite
 from ..runtime.model import Model
 from ..runtime.settings import Settings
+from ..runtime.slots import Request
 from . import machine
 from .eager import eager_executor
 from .first_output import TEXT, first_output, sample_voice
 from .pool import module_command
 
 _MOST_REPEATS = 50
+_TABLES = ("table", "feedback")
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,10 @@ class Timing:
     mode: str
     step_ms: float
     real_time_factor: float | None  # a whole `speak`: prompt, frames and codec
-    first_output_ms: float  # to the first audio for an encoded voice, or to the first token
+    first_output_ms: float | None  # to the first audio for an encoded voice, or to the first token
     stages_ms: dict[str, float]
     peak_memory_mb: float
+    resident_mb: float  # the weights and caches within it
     bandwidth_share: float  # weight bytes a step over step time, as a share of the measured bandwidth
 
 
@@ -62,7 +67,9 @@ class Report:
     workload: Workload
     bandwidth_gb_s: float
     weights_mb_a_step: float
-    cold_start_s: float  # in a new process, from after `import torch` and CUDA start-up to the first output
+    floors_ms: dict[str, float]  # the weights' bytes over that bandwidth: of a step, and of its draws alone
+    batches_ms: dict[str, float]  # the bundle's step with each larger bucket full, and with one guided request
+    cold_start_s: float | None  # in a new process, from after `import torch` and CUDA start-up to the first output
     timings: list[Timing]
 
 
@@ -73,41 +80,47 @@ def bench(
     steps: int | None = None,
     rows: int | None = None,
     seconds: float = 2.0,
+    baselines: bool = True,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Time one request with the default sampling and its stop suppressed: `steps` steps after `rows` prompt rows."""
     report, opened = progress or (lambda _: None), Bundle.open(bundle)
     plan = opened.manifest.plan
     work = _workload(plan, steps, rows, seconds)
-    compiled = compiled_executor(opened, device)
-    place, traffic = compiled.device, _weight_bytes(compiled)
-    del compiled
+    place, batches = fitting_device(opened.manifest.target, device), opened.manifest.batches
     report("Measuring memory bandwidth and a cold start")
-    bandwidth, cold = machine.bandwidth(place), _cold_start(opened.root, place)
-
-    def eager() -> Executor:
-        return eager_executor(plan, place, weight_reader(opened, place))
-
-    modes: list[tuple[str, Callable[[], Executor], bool]] = [
-        ("bundle", partial(compiled_executor, opened, place), True),
-        ("eager", eager, False),
-    ]
-    if place.type == "cuda":
-        modes.insert(1, ("eager + graph", eager, True))
+    bandwidth, cold = machine.bandwidth(place), _cold_start(opened.root, place) if plan.decoder.backbone else None
+    modes = ["bundle", "eager + graph", "eager"] if place.type == "cuda" else ["bundle", "eager"]
     timings = []
-    for mode, make, graphs in modes:
+    for mode in modes if baselines else modes[:1]:
         report(f"Timing: {mode}")
         machine.reset_peak_memory(place)
-        executor = make()
-        real_time, first = _time_requests(Model(opened, executor, slots=1, graphs=graphs), work)
-        peak = machine.peak_memory(place)
+        if mode == "bundle":
+            executor = compiled_executor(opened, place)
+        else:
+            executor = eager_executor(plan, place, weight_reader(opened, place))
+        model = Model(opened, executor, slots=1, graphs=mode != "eager")
+        real_time, first = _time_requests(model, work)
+        memory = machine.peak_memory(place) / 1e6, model.resident_bytes / 1e6
+        del model
         with executor.active():
-            step, stages = _time_stages(executor, Graphs(place, graphs), opened.manifest.batches[0], work)
-        timings.append(Timing(mode, step, real_time, first, stages, peak / 1e6, traffic / (step / 1e3) / bandwidth))
+            step, stages = _time_stages(executor, executor.graphs(mode != "eager"), batches[0], work)
+            if mode == "bundle":
+                larger, traffic = _time_batches(executor, batches, work), _weight_bytes(executor)
+        timings.append(Timing(mode, step, real_time, first, stages, *memory, traffic["step"] * 1e3 / step / bandwidth))
         del executor
-    hardware = f"{machine.describe(place)}, Python {platform.python_version()}"
     return Report(
-        plan.family, plan.dtype, hardware, str(torch.__version__), work, bandwidth / 1e9, traffic / 1e6, cold, timings
+        family=plan.family,
+        dtype=plan.dtype + (f" with {plan.quantize} weights" if plan.quantize else ""),
+        hardware=f"{machine.describe(place)}, Python {platform.python_version()}",
+        torch=str(torch.__version__),
+        workload=work,
+        bandwidth_gb_s=bandwidth / 1e9,
+        weights_mb_a_step=traffic["step"] / 1e6,
+        floors_ms={name: 1e3 * size / bandwidth for name, size in traffic.items()},
+        batches_ms=larger,
+        cold_start_s=cold,
+        timings=timings,
     )
 
 
@@ -120,17 +133,22 @@ def _workload(plan: Plan, steps: int | None, rows: int | None, seconds: float) -
     return Workload(steps, min(300, room) if rows is None else check_count("rows", rows, 1, room), seconds)
 
 
-def _weight_bytes(executor: Executor) -> int:
-    """What one step reads of the weights. Of a lookup table it reads next to nothing."""
+def _weight_bytes(executor: Executor) -> dict[str, int]:
+    """What a step reads of the weights, and what its draws do. Of a lookup table they read next to nothing."""
     plan = executor.plan
-    routines = ["backbone", *(channel.routine for channel in plan.decoder.channels)]
-    return sum(
-        executor.bound_weight(weight).nbytes
-        for routine in routines
-        for call in plan.routines[routine]
-        for name, weight in call.weights.items()
-        if name not in ("table", "feedback")
-    )
+
+    def read(*routines: str) -> int:
+        weights = (
+            item for routine in routines for call in plan.routines.get(routine, []) for item in call.weights.items()
+        )
+        return sum(executor.bound_weight(bound).nbytes for name, bound in weights if not name.startswith(_TABLES))
+
+    draws = read(*(channel.routine for channel in plan.decoder.channels))
+    return {"step": read("backbone") + draws, _draws_stage(plan): draws}
+
+
+def _draws_stage(plan: Plan) -> str:
+    return "frame part" if plan.decoder.frames else "head"
 
 
 def _cold_start(root: Path, device: torch.device) -> float:
@@ -157,8 +175,10 @@ def _median_ms(
     return 1e3 * statistics.median(times)
 
 
-def _time_requests(model: Model, work: Workload) -> tuple[float | None, float]:
+def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | None]:
     """The real-time factor and the time to first output, through the public calls."""
+    if not model.manifest.plan.decoder.backbone:
+        return None, None
     first_output(model)  # warm-up
     first = _median_ms(lambda _: first_output(model), model.device, work.seconds)
     if model.manifest.plan.codec is None:
@@ -172,33 +192,67 @@ def _time_requests(model: Model, work: Workload) -> tuple[float | None, float]:
     return _median_ms(speak, model.device, work.seconds) / 1e3 / spoken[0], first
 
 
-def _time_stages(executor: Executor, graphs: Graphs, batch: int, work: Workload) -> tuple[float, dict[str, float]]:
-    """The time of a whole step, read-back included, and of each stage by itself."""
-    plan, decoder, device = executor.plan, executor.plan.decoder, executor.device
-    median = partial(_median_ms, device=device, seconds=work.seconds)
-    engine, generator = Engine(executor, graphs, [batch], 1, 512), torch.Generator().manual_seed(0)
-    rows = torch.stack([torch.randint(size, (work.rows,), generator=generator) for size in decoder.columns], dim=1)
-    settings = replace(Settings.check(plan, {"seed": 0}), max_steps=work.steps, min_steps=work.steps)
-    request = replace(settings.request(rows), stop_ids=frozenset())
+def _request(plan: Plan, work: Workload, *, guided: bool = False) -> Request:
+    generator, columns = torch.Generator().manual_seed(0), plan.decoder.columns
+    prompts = [
+        torch.stack([torch.randint(size, (work.rows,), generator=generator) for size in columns], dim=1)
+        for _ in range(1 + guided)
+    ]
+    settings = Settings.check(plan, {"seed": 0, "guidance": 2.0} if guided else {"seed": 0})
+    return replace(settings, max_steps=work.steps, min_steps=work.steps, stop_ids=frozenset()).request(*prompts)
 
-    def finish(run: Any) -> None:
-        while run.finish_reason is None:
-            engine.advance([run], POLL)
+
+def _engine(executor: Executor, graphs: Graphs, batch: int) -> Engine:
+    engine = Engine(executor, graphs, [batch], batch, 512 if executor.plan.decoder.backbone else None)
+    engine.slots.hidden.normal_()
+    return engine
+
+
+def _time_step(engine: Engine, requests: list[Request], work: Workload) -> float:
+    """A whole step of these requests together, read-back included."""
+
+    def admit() -> list[Run]:
+        slots = count()
+        return [engine.admit([next(slots) for _ in request.branches], request) for request in requests]
+
+    def finish(runs: list[Run]) -> None:
+        while not any(run.finish_reason for run in runs):
+            engine.advance(runs, POLL)
+        if runs[0].finish_reason != "length":
+            raise not_finite()
+
+    return _median_ms(finish, engine.slots.hidden.device, work.seconds, admit) / work.steps
+
+
+def _time_batches(executor: Executor, batches: tuple[int, ...], work: Workload) -> dict[str, float]:
+    times: dict[str, float] = {}
+    for batch in (batch for batch in batches if batch > 1):
+        engine = _engine(executor, executor.graphs(), batch)
+        if executor.plan.decoder.frames and not times:
+            times["guided"] = _time_step(engine, [_request(executor.plan, work, guided=True)], work)
+        times[f"batch {batch}"] = _time_step(engine, [_request(executor.plan, work)] * batch, work)
+    return times
+
+
+def _time_stages(executor: Executor, graphs: Graphs, batch: int, work: Workload) -> tuple[float, dict[str, float]]:
+    """The time of a whole step, and of each stage by itself."""
+    plan, generator = executor.plan, torch.Generator().manual_seed(0)
+    median = partial(_median_ms, device=executor.device, seconds=work.seconds / 2)
+    engine, request = _engine(executor, graphs, batch), _request(plan, work)
 
     def each(stage: Callable[[], object]) -> float:
         replay, calls = graphs.capture(stage), 20 if graphs.enabled else 1
-        return median(lambda _: [replay() for _ in range(calls)], seconds=work.seconds / 2) / calls
+        return median(lambda _: [replay() for _ in range(calls)]) / calls
 
-    whole = median(finish, prepare=lambda: engine.admit(0, request)) / work.steps
-    stages = {"prefill": median(lambda _: engine.admit(0, request), seconds=work.seconds / 2)}
+    whole, prefill = _time_step(engine, [request], work), median(lambda _: engine.admit([0], request))
     step = engine.steps[batch]
     row, positions, controls = engine.slots.gather(step.batch)
-    backbone = partial(step.backbone, row, positions, work.rows)
-    stages["backbone"] = each(backbone)
-    stages["frame part" if decoder.frames else "head"] = each(partial(step.draw, backbone(), controls, request.depth))
+    hidden = partial(step.hidden, row, positions, work.rows)
+    stages = {"prefill": prefill, "backbone": each(hidden)} if plan.decoder.backbone else {}
+    stages[_draws_stage(plan)] = each(partial(step.draw, hidden(), controls, request.depth))
     if spec := plan.codec:
         codec = CodecRunner(executor, spec, engine.state, graphs)
         codes = torch.randint(spec.codebook_size, (spec.max_chunk, spec.codebooks), generator=generator)
-        stages["codec, first frame"] = median(lambda _: codec.decode(0, 0, codes[:1]), seconds=work.seconds / 2)
-        stages["codec, a frame"] = median(lambda _: codec.decode(0, 0, codes), seconds=work.seconds / 2) / len(codes)
+        stages["codec, first frame"] = median(lambda _: codec.decode(0, 0, codes[:1]))
+        stages["codec, a frame"] = median(lambda _: codec.decode(0, 0, codes)) / len(codes)
     return whole, stages

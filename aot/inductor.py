@@ -18,6 +18,7 @@ NAME = "inductor"
 SUFFIX = ".pt2"
 _OPTIONS = {
     "max_autotune": True,
+    "max_autotune_gemm_backends": "ATEN",  # our matrix products have dynamic sizes, and a template is tuned for one
     "cpp.dynamic_threads": True,  # or the build's thread count is baked into the code
     "pattern_matcher": False,  # it would turn our attention into SDPA, whose cuDNN form compiles at every new length
 }
@@ -36,6 +37,15 @@ def toolchain(device: torch.device) -> dict[str, str]:
             raise Error("A CUDA build needs Triton. Install framekiln's `build` extra.") from error
         found["gpu"] = torch.cuda.get_device_name(device)  # tuning picks kernels for this model
     return found
+
+
+def overlapping(device: torch.device) -> tuple[str, ...]:
+    """The kernels of this target's code that wait for the previous one themselves."""
+    if device.type != "cuda":
+        return ()
+    from ..kernels import overlap_triton
+
+    return overlap_triton.KERNELS if overlap_triton.supported(device) else ()
 
 
 def environment(device_type: str) -> dict[str, str]:

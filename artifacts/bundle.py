@@ -73,6 +73,9 @@ def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
             "source": manifest.source,
             "random_weights": manifest.random_weights,
             "dtype": plan.dtype,
+            "quantize": plan.quantize,
+            "only": None if plan.decoder.backbone else "frame",
+            "unused_tensors": plan.unused,
             "context": plan.decoder.context,
             "batches": list(manifest.batches),
             "target": manifest.target,
@@ -92,9 +95,8 @@ def is_inside(name: str) -> bool:
     return not path.is_absolute() and ".." not in path.parts and "\0" not in name
 
 
-def list_files(root: Path) -> dict[str, File]:
-    files = sorted(path for path in root.rglob("*") if path.is_file())
-    return {path.relative_to(root).as_posix(): File(path.stat().st_size, file_digest(path)) for path in files}
+def describe_file(path: Path) -> File:
+    return File(path.stat().st_size, file_digest(path))
 
 
 def write_manifest(root: Path, manifest: Manifest) -> None:

@@ -1,6 +1,7 @@
 """What the runtime tells a compiled sampler. This layout is part of the bundle format.
 
-Each row of a batch has one float32 row of `controls` for every channel, and one uint8 row of `seen`.
+Each row of a batch has one float32 row of `controls` for every channel, and one uint8 row of `seen`. Its row of
+`pairs` names the batch rows of its request's conditional and neutral branch; without guidance, itself twice.
 """
 
 import math
@@ -13,7 +14,8 @@ from .errors import Error
 TEMPERATURE, TOP_K, TOP_P, REPETITION_PENALTY, PRESENCE_PENALTY = range(5)
 LIMIT = 5  # ids from this one up are masked: the pad code, or rows beyond the vocabulary
 DRAW = 6  # a uniform number in [0, 1), or `forced(id)`
-COLUMNS = 8  # compiled code wants 16-byte rows
+GUIDANCE = 7  # 1 is off
+COLUMNS = 8
 
 IN_PROMPT = 1  # marks in `seen`: the repetition penalty counts both, the presence penalty only the second
 GENERATED = 2

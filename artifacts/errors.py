@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Real
+from typing import Any
 
 
 class Error(Exception):
@@ -33,3 +35,9 @@ def check_count(name: str, value: object, low: int, high: int | None = None) -> 
             return number
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise Error(f"{name} must be a whole number {bounds}, not {value!r}.")
+
+
+def check_number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore
+        raise Error(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
+    return float(value)

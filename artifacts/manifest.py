@@ -14,7 +14,7 @@ BATCH = "batch"  # the dimension that a bucket fixes; every other named dimensio
 
 Count = Annotated[int, Meta(ge=1)]
 Index = Annotated[int, Meta(ge=0)]
-DType = Literal["float32", "bfloat16", "float16", "int64", "uint8"]
+DType = Literal["float32", "bfloat16", "float16", "int64", "int8", "uint8"]
 Scalar = bool | int | float | str | None
 
 
@@ -77,18 +77,21 @@ class Call(Record, frozen=True):
 
 
 class Channel(Record, frozen=True):
-    """One draw of a step. Its routine takes `x`, and gives `logits`, `code` and the next channel's `x`."""
+    """One draw of a step. Its routine takes the previous channel's values, or `x` at first, and gives `code`."""
 
     routine: str
     size: Count  # logits
     limit: Count  # valid ids among them
+    position: Index = 0  # in the local transformer
 
 
 class Frames(Record, frozen=True):
     """What makes a decoder's steps audio frames. Channel 0 decides (0 continues, 1 stops); the others are codes."""
 
     slot_id: Index  # the text column of a generated row
-    pad_code: Index
+    pad_code: Index  # the code columns of a text row; real codes are below it
+    unused_code: Index  # embeds to nothing, and so leaves a codebook out
+    truncates: bool  # whether the model may be run with fewer codebooks
 
 
 class Decoder(Record, frozen=True):
@@ -98,9 +101,11 @@ class Decoder(Record, frozen=True):
     columns: tuple[Count, ...]  # for each column of a prompt row, the number of valid ids
     channels: tuple[Channel, ...]
     seen_width: Count
+    width: Count  # of the hidden state
     frames: Frames | None = None  # None: the steps are text tokens
     penalise_prompt: bool = False
     suppress_stop: bool = False
+    backbone: bool = True  # False: the channels alone, for a caller that has its own
 
 
 class Codec(Record, frozen=True):
@@ -145,16 +150,19 @@ class File(Record, frozen=True):
 
 
 class Check(Record, frozen=True):
-    """One finding of verification. It passes when `error` is at most `bound`; None stands for a non-finite error."""
+    """One finding of verification. It passes when `error` is at most `bound`.
+
+    An error of None was not finite. A bound of None marks a figure that is only recorded.
+    """
 
     name: str
     measure: str
     error: float | None
-    bound: float
+    bound: float | None
 
     @property
     def passed(self) -> bool:
-        return self.error is not None and self.error <= self.bound
+        return self.error is not None and (self.bound is None or self.error <= self.bound)
 
 
 class Plan(Record, frozen=True):
@@ -163,13 +171,15 @@ class Plan(Record, frozen=True):
     family: str
     dtype: DType
     decoder: Decoder
-    prompt: Prompt
+    prompt: Prompt | None
     defaults: dict[str, int | float | list[int]]
     programs: dict[str, Program]
     routines: dict[str, list[Call]]
     state: dict[str, TensorSpec]  # the first dimension of each counts slots
     pinned: dict[str, float] = {}
     codec: Codec | None = None
+    quantize: Literal["int8"] | None = None
+    unused: list[str] = []  # the checkpoint's tensors that a frame-only build passed over
 
 
 class Manifest(Record, frozen=True):
@@ -182,4 +192,5 @@ class Manifest(Record, frozen=True):
     plan: Plan
     artifacts: list[Artifact]
     files: dict[str, File]
+    overlapping: tuple[str, ...] = ()  # kernels that wait for the previous one themselves; see runtime.overlap
     verification: list[Check] = []

@@ -21,10 +21,16 @@ def build(
         str | None, typer.Option(help="float32 (default on a CPU), bfloat16 (default on a GPU) or float16.")
     ] = None,
     backend: Annotated[str, typer.Option(help="What compiles the programs.")] = "inductor",
-    batch: Annotated[str, typer.Option(help="The batch sizes to compile, such as 1,8.")] = "1",
-    context: Annotated[int | None, typer.Option(help="Rows of prompt and output together. Default: 2048.")] = None,
+    batch: Annotated[str | None, typer.Option(help="Batch sizes to compile. Default: 1, and 1,2 for v1.5.")] = None,
+    context: Annotated[
+        int | None, typer.Option(help="Rows of prompt and output together. Default: 2048 or 4096.")
+    ] = None,
     pin: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Compile a sampling setting in as a constant.")
+    ] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="int8", help="Store the layers' matrices in 8 bits.")] = None,
+    only: Annotated[
+        str | None, typer.Option(metavar="frame", help="Just hidden state to codes, with no backbone.")
     ] = None,
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Build a released model's shape, with no download.")
@@ -34,7 +40,7 @@ def build(
     from ..aot.build import build as build_bundle
 
     started = time.monotonic()
-    batches: list[Any] = numbers("--batch", batch)
+    batches: list[Any] | None = None if batch is None else numbers("--batch", batch)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # a cancelled CI job cleans up too
     try:
         build_bundle(
@@ -47,6 +53,8 @@ def build(
             batch=batches,
             context=context,
             pin=dict(map(_pin, pin or [])),
+            quantize=quantize,
+            only=only,
             random_weights=random_weights,
             progress=note,
         )

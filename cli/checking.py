@@ -40,7 +40,9 @@ def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
         "Model": f"{found['source']} ({found['family']}{', random weights' if found['random_weights'] else ''})",
         "Built by": f"framekiln {found['framekiln']}, format {found['format']}",
         "Runs on": f"{target.get('gpu_arch', 'cpu')}, {target['system']} {target['machine']}, torch {target['torch']}",
-        "Shape": f"{found['dtype']}, context {found['context']}, batch {', '.join(map(str, found['batches']))}",
+        "Weights": found["dtype"] + (f", layers in {found['quantize']}" if found["quantize"] else ""),
+        "Shape": f"context {found['context']}, batch {', '.join(map(str, found['batches']))}",
+        "Parts": "the frame part only" if found["only"] else "the whole model",
         "Codec": f"{codec['source']}, {codec['sample_rate']} Hz, {codec['channels']} ch" if codec else "none",
         "Defaults": _pairs(found["defaults"]),
         "Pinned": _pairs(found["pinned"]) or "nothing: every sampling setting is an input",
@@ -53,6 +55,8 @@ def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
     ]
     _print_table(("Program", "Batch", "Back end", "Key"), rows)
     _print_checks(msgspec.convert(found["verification"], list[Check]))
+    if found["unused_tensors"]:
+        print("\nTensors of the checkpoint that were left out:", *found["unused_tensors"], sep="\n  ")
 
 
 def bench(
@@ -60,13 +64,14 @@ def bench(
     steps: Annotated[int | None, typer.Option(help="Frames or tokens to generate. Default: 125.")] = None,
     rows: Annotated[int | None, typer.Option(help="Prompt rows before them. Default: 300.")] = None,
     seconds: Annotated[float, typer.Option(help="How long to repeat each measurement.")] = 2.0,
+    baselines: Annotated[bool, typer.Option(help="Also time the eager programs.")] = True,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a bundle beside the eager programs."""
     from ..aot import bench as benching
 
-    report = benching.bench(bundle, device, steps=steps, rows=rows, seconds=seconds, progress=note)
+    report = benching.bench(bundle, device, steps=steps, rows=rows, seconds=seconds, baselines=baselines, progress=note)
     if as_json:
         print_json(report)
     else:
@@ -85,13 +90,21 @@ def _print_report(report: "Report") -> None:
         (f"first {first}, ms", ".1f", [timing.first_output_ms for timing in timings]),
         *((f"  {name}, ms", ".3f", [timing.stages_ms[name] for timing in timings]) for name in timings[0].stages_ms),
         ("peak memory, MB", ".0f", [timing.peak_memory_mb for timing in timings]),
+        ("  weights and caches, MB", ".0f", [timing.resident_mb for timing in timings]),
         ("share of bandwidth", ".1%", [timing.bandwidth_share for timing in timings]),
     ]
     rows = [(name, *(format(value, form) for value in values)) for name, form, values in figures if None not in values]
     _print_table(("", *(timing.mode for timing in timings)), rows)
     print(f"\nA {unit} reads {report.weights_mb_a_step:.0f} MB of weights.")
-    print(f"Measured memory bandwidth: {report.bandwidth_gb_s:.0f} GB/s.")
-    print(f"Cold start to first {first}: {report.cold_start_s:.2f} s.")
+    print(f"Floors at the measured {report.bandwidth_gb_s:.0f} GB/s: {_times(report.floors_ms)}.")
+    if report.batches_ms:
+        print(f"The bundle's {unit} with more rows: {_times(report.batches_ms)}.")
+    if report.cold_start_s is not None:
+        print(f"Cold start to first {first}: {report.cold_start_s:.2f} s.")
+
+
+def _times(values: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.3f} ms" for name, value in values.items())
 
 
 def _pairs(values: dict[str, Any]) -> str:
@@ -103,8 +116,8 @@ def _print_checks(checks: Iterable[Check]) -> None:
         (
             f"{check.name}: {check.measure}",
             "not finite" if check.error is None else f"{check.error:.2g}",
-            f"{check.bound:g}",
-            "passed" if check.passed else "FAILED",
+            "" if check.bound is None else f"{check.bound:g}",
+            "FAILED" if not check.passed else "recorded" if check.bound is None else "passed",
         )
         for check in checks
     ]

@@ -15,7 +15,9 @@ TopK = Annotated[str | None, typer.Option(metavar="K[,K...]", help="0 is off.")]
 TopP = Annotated[str | None, typer.Option(metavar="P[,P...]", help="1 is off.")]
 Repetition = Annotated[str | None, typer.Option(metavar="R[,R...]", help="1 is off.")]
 Presence = Annotated[str | None, typer.Option(metavar="R[,R...]", help="0 is off.")]
-VoicePath = Annotated[Path | None, typer.Option(metavar="CLIP", help="A sound file or a saved voice.")]
+VoicePath = Annotated[
+    list[Path] | None, typer.Option(metavar="CLIP", help="A sound file or saved voice; one a speaker.")
+]
 Transcript = Annotated[str | None, typer.Option(help="What the clip says. The speech then continues the clip.")]
 MaxFrames = Annotated[int | None, typer.Option(help="The most frames for each chunk of text.")]
 MinFrames = Annotated[int | None, typer.Option(help="Do not stop before this many frames.")]
@@ -24,6 +26,10 @@ MaxTextTokens = Annotated[int | None, typer.Option(help="Longer text is spoken i
 StopTemperature = Annotated[float | None, typer.Option(help="For the decision to stop.")]
 StopTopK = Annotated[int | None, typer.Option(help="For the decision to stop.")]
 StopTopP = Annotated[float | None, typer.Option(help="For the decision to stop.")]
+Field = Annotated[str | None, typer.Option(help="A prompt field of the larger MOSS models.")]
+Duration = Annotated[float | None, typer.Option(help="The seconds of speech to ask the model for.")]
+Guidance = Annotated[float | None, typer.Option(help="How far to push from the neutral prompt; 1 is off.")]
+Neutral = Annotated[str | None, typer.Option(help="The instruction of guidance's neutral prompt.")]
 
 _LISTS = ("temperature", "top_k", "top_p", "repetition_penalty", "presence_penalty", "stop_ids")
 
@@ -48,6 +54,16 @@ def speak(
     min_frames: MinFrames = None,
     n_vq: Codebooks = None,
     max_text_tokens: MaxTextTokens = None,
+    language: Field = None,
+    instruction: Field = None,
+    quality: Field = None,
+    sound_event: Field = None,
+    ambient_sound: Field = None,
+    duration: Duration = None,
+    guidance: Guidance = None,
+    neutral_instruction: Neutral = None,
+    mono: Annotated[bool | None, typer.Option("--mono/--stereo", help="Whether to mix the channels down.")] = None,
+    n: Annotated[int | None, typer.Option("--n", help="Write this many candidates, as OUT-1.wav and so on.")] = None,
     device: Device = None,
 ) -> None:
     """Speak a text into a sound file. A sampling setting may list one value for each codebook."""
@@ -55,12 +71,14 @@ def speak(
 
     sound_format(output)
     settings = _settings(context, "text", "output")
-    audio = _load(bundle, device).speak(_text(text), **settings)
-    audio.save(output)
-    print(f"Wrote {audio.seconds:.2f} s of audio to {output} (finish reason: {audio.finish_reason}).")
-    if not audio.seconds:
-        note("warning: the model stopped before its first frame. Try another --seed, or --min-frames.")
-    _warn_if_cut(audio.finish_reason, "--max-frames")
+    spoken = _load(bundle, device).speak(_text(text), **settings)
+    for audio in [spoken] if n is None else spoken:
+        path = output if n is None else output.with_stem(f"{output.stem}-{audio.candidate + 1}")
+        audio.save(path)
+        print(f"Wrote {audio.seconds:.2f} s of audio to {path} (finish reason: {audio.finish_reason}).")
+        if not audio.seconds:
+            note("warning: the model stopped before its first frame. Try another --seed, or --min-frames.")
+        _warn_if_cut(audio.finish_reason, "--max-frames")
 
 
 def generate(
@@ -86,6 +104,14 @@ def generate(
     min_frames: MinFrames = None,
     n_vq: Codebooks = None,
     max_text_tokens: MaxTextTokens = None,
+    language: Field = None,
+    instruction: Field = None,
+    quality: Field = None,
+    sound_event: Field = None,
+    ambient_sound: Field = None,
+    duration: Duration = None,
+    guidance: Guidance = None,
+    neutral_instruction: Neutral = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -105,6 +131,10 @@ def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     """The command's options that are settings of the library, under the same names."""
     skipped = ("bundle", "device", *others)
     settings = {name: value for name, value in context.params.items() if name not in skipped and value is not None}
+    if voices := list(settings.pop("voice", ())):
+        settings["voice"] = voices
+    if "neutral_instruction" in settings:
+        settings["neutral"] = {"instruction": settings.pop("neutral_instruction")}
     for name in settings.keys() & _LISTS:
         values = numbers("--" + name.replace("_", "-"), settings[name])
         settings[name] = values[0] if len(values) == 1 else values
@@ -114,7 +144,7 @@ def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
 def _load(bundle: Path, device: str | None) -> Any:
     from ..runtime.model import load
 
-    model = load(bundle, device, slots=1)
+    model = load(bundle, device)
     if model.manifest.random_weights:
         note("warning: this bundle has random weights, so its output is noise.")
     return model

@@ -44,7 +44,7 @@ def attend(
     values: Tensor,
     slots: Tensor,
     positions: Tensor,
-    frequencies: Tensor,
+    frequencies: Tensor | None,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
@@ -59,7 +59,7 @@ def attend(
     keys, values [slots, kv_heads, capacity, size]
     slots        [batch]: where each sequence's cache is
     positions    [batch]: the position of each sequence's first new row
-    frequencies  float32 [size / 2]
+    frequencies  float32 [size / 2], or None for no positional encoding
     span         how many cache entries to read: at least up to the last new row
     window       if given, a query sees this many keys, its own included, and the caches are rings of at least
                  window + rows - 1 entries, which `span` must cover whole
@@ -73,8 +73,9 @@ def attend(
     if q_norm is not None and k_norm is not None:
         q, k = normalise(q, q_norm, None, eps), normalise(k, k_norm, None, eps)
     at = positions[:, None] + torch.arange(rows, device=qkv.device)
-    angles = at[:, :, None, None].float() * frequencies
-    q, k = rotate(q, angles), rotate(k, angles)
+    if frequencies is not None:
+        angles = at[:, :, None, None].float() * frequencies
+        q, k = rotate(q, angles), rotate(k, angles)
 
     # Written through the inputs themselves: through a view, AOTInductor would copy the whole cache at every call.
     entry = at if window is None else at % capacity

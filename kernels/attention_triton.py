@@ -12,27 +12,54 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from .overlap_triton import overlaps, wait_for_previous
+
 
 @triton.jit
-def _rotated_head(
+def _head_factors(
+    norm_ptr: tl.tensor, cos: tl.tensor, signed_sin: tl.tensor, SIZE: tl.constexpr, NORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """What an element and its RoPE partner are multiplied by: the rotation, and the norm's gains."""
+    dims = tl.arange(0, cos.shape[0])
+    if NORM:
+        cos *= tl.load(norm_ptr + dims, mask=dims < SIZE, other=0.0).to(tl.float32)
+        signed_sin *= tl.load(norm_ptr + (dims + SIZE // 2) % SIZE).to(tl.float32)
+    return cos, signed_sin
+
+
+@triton.jit
+def _head(
     head_ptr: tl.tensor,
-    norm_ptr: tl.tensor,
-    cos: tl.tensor,
-    signed_sin: tl.tensor,
+    own: tl.tensor,
+    partners: tl.tensor,
     SIZE: tl.constexpr,
-    BLOCK_D: tl.constexpr,
+    ROPE: tl.constexpr,
     NORM: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
-    dims = tl.arange(0, BLOCK_D)
-    partners = (dims + SIZE // 2) % SIZE
+    dims = tl.arange(0, own.shape[0])
     x = tl.load(head_ptr + dims, mask=dims < SIZE, other=0.0)
-    partner = tl.load(head_ptr + partners, mask=dims < SIZE, other=0.0)
+    y = x * own
+    if ROPE:
+        y += tl.load(head_ptr + (dims + SIZE // 2) % SIZE, mask=dims < SIZE, other=0.0) * partners
     if NORM:
-        scale = tl.rsqrt(tl.sum(x * x) / SIZE + EPS)
-        x *= scale * tl.load(norm_ptr + dims, mask=dims < SIZE, other=0.0).to(tl.float32)
-        partner *= scale * tl.load(norm_ptr + partners).to(tl.float32)
-    return x * cos + partner * signed_sin
+        y *= tl.rsqrt(tl.sum(x * x) / SIZE + EPS)
+    return y
+
+
+@triton.jit
+def _cache_tiles(
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    entries: tl.tensor,
+    dims: tl.tensor,
+    position: tl.tensor,
+    SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    offsets = entries[:, None] * SIZE + dims[None, :]
+    present = (entries[:, None] < position) & (dims[None, :] < SIZE)
+    keys = tl.load(keys_ptr + offsets, mask=present, other=0.0, cache_modifier=".cg")
+    return keys, tl.load(values_ptr + offsets, mask=present, other=0.0, cache_modifier=".cg")
 
 
 @triton.jit
@@ -51,8 +78,10 @@ def _attend_kernel(
     SIZE: tl.constexpr,
     CAPACITY: tl.constexpr,
     SCALE: tl.constexpr,
+    ROPE: tl.constexpr,
     NORM: tl.constexpr,
     EPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -60,20 +89,21 @@ def _attend_kernel(
     sequence, head, split = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS, tl.program_id(1)
     group = head // (HEADS // GROUPS)
     dims = tl.arange(0, BLOCK_D)
-    position = tl.load(positions_ptr + sequence).to(tl.int32)
-    cache = (tl.load(slots_ptr + sequence) * GROUPS + group) * (CAPACITY * SIZE)
-
+    position = tl.load(positions_ptr + sequence, cache_modifier=".cg").to(tl.int32)
+    cache = (tl.load(slots_ptr + sequence, cache_modifier=".cg") * GROUPS + group) * (CAPACITY * SIZE)
     entries = split * BLOCK_T + tl.arange(0, BLOCK_T)
-    offsets = cache + entries[:, None] * SIZE + dims[None, :]
-    present = (entries[:, None] < position) & (dims[None, :] < SIZE)
-    key_tile = tl.load(keys_ptr + offsets, mask=present, other=0.0)
-    value_tile = tl.load(values_ptr + offsets, mask=present, other=0.0)
+    key_tile, value_tile = _cache_tiles(keys_ptr + cache, values_ptr + cache, entries, dims, position, SIZE)
+    cos, signed_sin = tl.full((BLOCK_D,), 1.0, tl.float32), tl.zeros((BLOCK_D,), tl.float32)
+    if ROPE:
+        angles = position.to(tl.float32) * tl.load(frequencies_ptr + dims % (SIZE // 2))
+        cos, signed_sin = tl.cos(angles), tl.where(dims < SIZE // 2, -1.0, 1.0) * tl.sin(angles)
+    q_own, q_partners = _head_factors(q_norm_ptr, cos, signed_sin, SIZE, NORM)
+    k_own, k_partners = _head_factors(k_norm_ptr, cos, signed_sin, SIZE, NORM)
 
+    wait_for_previous(OVERLAP)  # it made qkv, and wrote nothing that is read above
     row_ptr = qkv_ptr + sequence * (HEADS + 2 * GROUPS) * SIZE
-    angles = position.to(tl.float32) * tl.load(frequencies_ptr + dims % (SIZE // 2))
-    cos, signed_sin = tl.cos(angles), tl.where(dims < SIZE // 2, -1.0, 1.0) * tl.sin(angles)
-    q = _rotated_head(row_ptr + head * SIZE, q_norm_ptr, cos, signed_sin, SIZE, BLOCK_D, NORM, EPS) * SCALE
-    k = _rotated_head(row_ptr + (HEADS + group) * SIZE, k_norm_ptr, cos, signed_sin, SIZE, BLOCK_D, NORM, EPS)
+    q = _head(row_ptr + head * SIZE, q_own, q_partners, SIZE, ROPE, NORM, EPS) * SCALE
+    k = _head(row_ptr + (HEADS + group) * SIZE, k_own, k_partners, SIZE, ROPE, NORM, EPS)
     v = tl.load(row_ptr + (HEADS + GROUPS + group) * SIZE + dims, mask=dims < SIZE, other=0.0)
     k, v = k.to(keys_ptr.dtype.element_ty), v.to(values_ptr.dtype.element_ty)
     writes = (dims < SIZE) & (split == 0) & (head % (HEADS // GROUPS) == 0)
@@ -92,10 +122,7 @@ def _attend_kernel(
         mass = mass * fade + tl.sum(weights)
         best = new_best
         entries += SPLITS * BLOCK_T
-        offsets = cache + entries[:, None] * SIZE + dims[None, :]
-        present = (entries[:, None] < position) & (dims[None, :] < SIZE)
-        key_tile = tl.load(keys_ptr + offsets, mask=present, other=0.0)
-        value_tile = tl.load(values_ptr + offsets, mask=present, other=0.0)
+        key_tile, value_tile = _cache_tiles(keys_ptr + cache, values_ptr + cache, entries, dims, position, SIZE)
 
     if SPLITS == 1:
         tl.store(out_ptr + tl.program_id(0) * SIZE + dims, mixed / mass, mask=dims < SIZE)
@@ -108,8 +135,14 @@ def _attend_kernel(
 
 @triton.jit
 def _merge_kernel(
-    parts_ptr: tl.tensor, out_ptr: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr
+    parts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    SIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
+    wait_for_previous(OVERLAP)
     dims = tl.arange(0, BLOCK_D)
     part_ptrs = parts_ptr + (tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)) * (SIZE + 2)
     mixed = tl.load(part_ptrs[:, None] + dims[None, :], mask=dims[None, :] < SIZE, other=0.0)
@@ -125,9 +158,10 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def tiling(capacity: int) -> Tiling:
+def tiling(queries: int, capacity: int) -> Tiling:
     """One warp a program needs no barriers, and on an H100 that beats every larger tile at every length."""
-    return Tiling(1 if capacity <= 64 else min(triton.next_power_of_2(triton.cdiv(capacity, 16)), 32), 16, 1)
+    useful = min(triton.cdiv(capacity, 16), triton.cdiv(2048, queries), 32)
+    return Tiling(1 if capacity <= 64 else triton.next_power_of_2(useful), 16, 1)
 
 
 @triton_op("framekiln::attend_one", mutates_args=("keys", "values"))
@@ -137,14 +171,14 @@ def _attend_one(
     values: Tensor,
     slots: Tensor,
     positions: Tensor,
-    frequencies: Tensor,
+    frequencies: Tensor | None,
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     eps: float = 0.0,
 ) -> Tensor:
     batch, (_, groups, capacity, size) = qkv.shape[0], keys.shape
     heads = qkv.shape[1] // size - 2 * groups
-    tile, block_d = tiling(capacity), triton.next_power_of_2(size)
+    tile, block_d = tiling(batch * heads, capacity), triton.next_power_of_2(size)
     out = qkv.new_empty((batch, heads * size))
     parts = out if tile.splits == 1 else qkv.new_empty((batch * heads, tile.splits, size + 2))
     wrap_triton(_attend_kernel)[(batch * heads, tile.splits)](
@@ -153,16 +187,16 @@ def _attend_one(
         values,
         slots,
         positions,
-        frequencies,
-        frequencies if q_norm is None else q_norm,  # never read without NORM
-        frequencies if k_norm is None else k_norm,
+        *(qkv if tensor is None else tensor for tensor in (frequencies, q_norm, k_norm)),  # absent ones go unread
         parts,
         HEADS=heads,
         GROUPS=groups,
         SIZE=size,
         CAPACITY=capacity,
         SCALE=size**-0.5,
+        ROPE=frequencies is not None,
         NORM=q_norm is not None,
+        OVERLAP=overlaps(qkv),
         EPS=eps,
         SPLITS=tile.splits,
         BLOCK_T=tile.entries,
@@ -171,7 +205,7 @@ def _attend_one(
     )
     if tile.splits > 1:
         wrap_triton(_merge_kernel)[(batch * heads,)](
-            parts, out, SIZE=size, SPLITS=tile.splits, BLOCK_D=block_d, num_warps=1
+            parts, out, SIZE=size, OVERLAP=overlaps(qkv), SPLITS=tile.splits, BLOCK_D=block_d, num_warps=1
         )
     return out
 

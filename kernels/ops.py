@@ -47,15 +47,15 @@ def _stored(x: Tensor) -> Tensor:
     return force_stride_order(x, x.stride())
 
 
-def _cpu_many_rows(x: Tensor, weight: Tensor) -> Tensor:
+def _cpu_many_rows(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     # Most processors have no half-precision matrix product, and the emulated one is far slower than converting.
     return x @ weight.float().T
 
 
-def _cpu_few_rows(x: Tensor, weight: Tensor) -> Tensor:
+def _cpu_few_rows(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     # As a reduction this compiles to one vectorised pass over the weights, which BLAS does not match for one row.
     if x.shape[0] > 2:
-        return _cpu_many_rows(x, weight)
+        return _cpu_many_rows(x, weight, dtype)
     # Several parts of the weight go through one loop, so that their sums and their memory reads overlap.
     x, parts = _stored(x), math.gcd(weight.shape[0], 4)
     return torch.cat([(x[:, None, :] * part.float()).sum(-1) for part in weight.chunk(parts)], dim=1)

@@ -1,9 +1,9 @@
-"""Penalties, pad mask, temperature, top-k, top-p and the draw, with every setting per row: the definition.
+"""Guidance, penalties, pad mask, temperature, top-k, top-p and the draw, with every setting per row: the definition.
 
 `artifacts.controls` gives the layout of `controls` and `seen`. Equal scores rank by lower id.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,6 +24,13 @@ def _settings(controls: Tensor, pinned: Mapping[str, float]) -> list[Tensor]:
 
 def _valid(logits: Tensor, controls: Tensor) -> Tensor:
     return torch.arange(logits.shape[1], device=logits.device) < controls[:, layout.LIMIT, None]
+
+
+def guide(logits: Tensor, controls: Tensor, pairs: Tensor) -> Tensor:
+    """Classifier-free guidance. Both rows of a request get the same logits, and so go on to draw the same id."""
+    conditional, neutral = (logits.index_select(0, rows) for rows in pairs.unbind(1))
+    scale = controls[:, layout.GUIDANCE, None]
+    return torch.where(scale == 1, conditional, neutral + scale * (conditional - neutral))
 
 
 def penalise(logits: Tensor, controls: Tensor, seen: Tensor, pinned: Mapping[str, float]) -> Tensor:
@@ -54,7 +61,8 @@ def sample(
     controls: Tensor,
     seen: Tensor,
     slots: Tensor,
-    feedback: Tensor | None = None,
+    pairs: Tensor,
+    tables: Sequence[Tensor] = (),
     pinned: Mapping[str, float] | None = None,
 ) -> tuple[Tensor, ...]:
     """Draw one id a row: the first whose running mass, in id order, exceeds the row's draw.
@@ -62,11 +70,12 @@ def sample(
     logits    float32 [batch, ids]
     controls  float32 [batch, COLUMNS]
     seen      uint8 [slots, at least ids]
-    feedback  [at least ids, width]: if given, each drawn id's row is returned too, as float32
+    pairs     int64 [batch, 2]
+    tables    up to two of [at least ids, width]: each drawn id's row of each is returned too, as float32
     pinned    settings that are constants, in place of their columns
     """
     pinned = pinned or {}
-    size = logits.shape[1]
+    size, logits = logits.shape[1], guide(logits, controls, pairs)
     scores = penalise(logits, controls, seen.index_select(0, slots)[:, :size], pinned)
     code = scores.argmax(-1)
     draw = controls[:, layout.DRAW]
@@ -79,6 +88,4 @@ def sample(
     code = torch.where(draw < 0, (-1 - draw).long(), code)
     broken = (_valid(logits, controls) & ~logits.isfinite()).any(-1)
     code = torch.where(broken, layout.NOT_FINITE, code)
-    if feedback is None:
-        return (code,)
-    return code, feedback.index_select(0, code.clamp(0, feedback.shape[0] - 1)).float()
+    return code, *(table.index_select(0, code.clamp(0, len(table) - 1)).float() for table in tables)

@@ -5,7 +5,7 @@ count, or one count and one sum, and about ten rounds isolate the last score to 
 in registers; a larger one is read from a scratch row in every round.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import triton
@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from ..artifacts import controls as layout
+from .overlap_triton import overlaps, wait_for_previous
 from .sampling import MIN_TEMPERATURE
 
 _COLUMNS = tl.constexpr(layout.COLUMNS)
 _LIMIT = tl.constexpr(layout.LIMIT)
 _DRAW = tl.constexpr(layout.DRAW)
+_GUIDANCE = tl.constexpr(layout.GUIDANCE)
 _GENERATED = tl.constexpr(layout.GENERATED)
 _NOT_FINITE = tl.constexpr(layout.NOT_FINITE)
 _MIN_TEMPERATURE = tl.constexpr(MIN_TEMPERATURE)
@@ -28,7 +30,7 @@ _DYNAMIC = tl.constexpr(-1e9)  # in place of a pinned value; no setting's range 
 @triton.jit
 def _setting(controls_ptr: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
     if PINNED == _DYNAMIC:  # noqa: SIM108
-        value = tl.load(controls_ptr)
+        value = tl.load(controls_ptr, cache_modifier=".cg")
     else:
         value = tl.full((), PINNED, tl.float32)
     return value
@@ -127,15 +129,32 @@ def _draw(
 
 
 @triton.jit
+def _look_up(
+    table_ptr: tl.tensor, code: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    dims = tl.arange(0, BLOCK)
+    return tl.load(table_ptr + tl.minimum(tl.maximum(code, 0), ROWS - 1) * WIDTH + dims, mask=dims < WIDTH)
+
+
+@triton.jit
+def _store_row(out_ptr: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
+    dims = tl.arange(0, values.shape[0])
+    tl.store(out_ptr + tl.program_id(0) * WIDTH + dims, values.to(tl.float32), mask=dims < WIDTH)
+
+
+@triton.jit
 def _sample_kernel(
     logits_ptr: tl.tensor,
     controls_ptr: tl.tensor,
     seen_ptr: tl.tensor,
     slots_ptr: tl.tensor,
-    feedback_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    first_table_ptr: tl.tensor,
+    second_table_ptr: tl.tensor,
     scratch_ptr: tl.tensor,
     code_ptr: tl.tensor,
-    fed_ptr: tl.tensor,
+    first_ptr: tl.tensor,
+    second_ptr: tl.tensor,
     TEMPERATURE: tl.constexpr,
     TOP_K: tl.constexpr,
     TOP_P: tl.constexpr,
@@ -143,19 +162,27 @@ def _sample_kernel(
     PRESENCE: tl.constexpr,
     SIZE: tl.constexpr,
     SEEN_WIDTH: tl.constexpr,
-    FEEDBACK_ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    TABLES: tl.constexpr,
+    TABLE_ROWS: tl.constexpr,
+    FIRST_WIDTH: tl.constexpr,
+    SECOND_WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
     BLOCK: tl.constexpr,
-    BLOCK_W: tl.constexpr,
+    FIRST_BLOCK: tl.constexpr,
+    SECOND_BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
     controls_ptr += row * _COLUMNS
-    seen_ptr += tl.load(slots_ptr + row) * SEEN_WIDTH
+    seen_ptr += tl.load(slots_ptr + row, cache_modifier=".cg") * SEEN_WIDTH
     scratch_ptr += row * ((SIZE + BLOCK - 1) // BLOCK * BLOCK)
     temperature = _setting(controls_ptr, TEMPERATURE)
     top_k, top_p = _setting(controls_ptr + 1, TOP_K), _setting(controls_ptr + 2, TOP_P)
     repetition, presence = _setting(controls_ptr + 3, REPETITION), _setting(controls_ptr + 4, PRESENCE)
-    limit, draw = tl.minimum(tl.load(controls_ptr + _LIMIT).to(tl.int32), SIZE), tl.load(controls_ptr + _DRAW)
+    limit = tl.minimum(_setting(controls_ptr + _LIMIT, _DYNAMIC).to(tl.int32), SIZE)
+    draw, guidance = _setting(controls_ptr + _DRAW, _DYNAMIC), _setting(controls_ptr + _GUIDANCE, _DYNAMIC)
+    conditional_ptr = logits_ptr + tl.load(pairs_ptr + 2 * row, cache_modifier=".cg") * SIZE
+    neutral_ptr = logits_ptr + tl.load(pairs_ptr + 2 * row + 1, cache_modifier=".cg") * SIZE
+    wait_for_previous(OVERLAP)  # it made the logits
 
     scores = tl.zeros((BLOCK,), tl.float32)
     highest = tl.full((BLOCK,), -float("inf"), tl.float32)
@@ -163,7 +190,9 @@ def _sample_kernel(
     lowest = tl.full((BLOCK,), float("inf"), tl.float32)
     for start in range(0, SIZE, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        logits = tl.load(logits_ptr + row * SIZE + ids, mask=ids < SIZE, other=0.0)
+        logits = tl.load(conditional_ptr + ids, mask=ids < SIZE, other=0.0)
+        neutral = tl.load(neutral_ptr + ids, mask=ids < SIZE, other=0.0)
+        logits = tl.where(guidance == 1, logits, neutral + guidance * (logits - neutral))
         seen = tl.load(seen_ptr + ids, mask=ids < SIZE, other=0)
         scores = tl.where(seen > 0, tl.where(logits < 0, logits * repetition, logits / repetition), logits)
         scores = tl.where(seen == _GENERATED, scores - presence, scores)
@@ -190,11 +219,12 @@ def _sample_kernel(
     code = tl.where(draw < 0, (-1.0 - draw).to(tl.int32), code)
     code = tl.where(worst == -float("inf"), _NOT_FINITE, code)
     tl.store(code_ptr + row, code.to(tl.int64))
-    if FEEDBACK_ROWS > 0:
-        dims = tl.arange(0, BLOCK_W)
-        fed_row = tl.minimum(tl.maximum(code, 0), FEEDBACK_ROWS - 1)
-        fed = tl.load(feedback_ptr + fed_row * WIDTH + dims, mask=dims < WIDTH)
-        tl.store(fed_ptr + row * WIDTH + dims, fed.to(tl.float32), mask=dims < WIDTH)
+    if TABLES > 1:
+        second = _look_up(second_table_ptr, code, TABLE_ROWS, SECOND_WIDTH, SECOND_BLOCK)
+    if TABLES > 0:
+        _store_row(first_ptr, _look_up(first_table_ptr, code, TABLE_ROWS, FIRST_WIDTH, FIRST_BLOCK), FIRST_WIDTH)
+    if TABLES > 1:
+        _store_row(second_ptr, second, SECOND_WIDTH)
 
 
 def tiling(size: int) -> tuple[int, int]:
@@ -205,33 +235,46 @@ def tiling(size: int) -> tuple[int, int]:
 
 @triton_op("framekiln::sample", mutates_args=())
 def _sample(
-    logits: Tensor, controls: Tensor, seen: Tensor, slots: Tensor, feedback: Tensor | None, pinned: list[float]
-) -> tuple[Tensor, Tensor]:
+    logits: Tensor,
+    controls: Tensor,
+    seen: Tensor,
+    slots: Tensor,
+    pairs: Tensor,
+    tables: list[Tensor],
+    pinned: list[float],
+) -> tuple[Tensor, Tensor, Tensor]:
     batch, size = logits.shape
     block, warps = tiling(size)
-    feedback_rows, width = (0, 1) if feedback is None else feedback.shape
+    first_table, second_table, *_ = *tables, controls, controls  # an absent table's stand-in is never read
     scratch = logits.new_empty((batch, triton.cdiv(size, block) * block))
     code = torch.empty(batch, dtype=torch.int64, device=logits.device)
-    fed = logits.new_empty((batch, width))
+    first, second = (logits.new_empty((batch, table.shape[1])) for table in (first_table, second_table))
     wrap_triton(_sample_kernel)[(batch,)](
         logits,
         controls,
         seen,
         slots,
-        logits if feedback is None else feedback,  # never read without FEEDBACK_ROWS
+        pairs,
+        first_table,
+        second_table,
         scratch,
         code,
-        fed,
+        first,
+        second,
         *pinned,
         SIZE=size,
         SEEN_WIDTH=seen.shape[1],
-        FEEDBACK_ROWS=feedback_rows,
-        WIDTH=width,
+        TABLES=len(tables),
+        TABLE_ROWS=first_table.shape[0],
+        FIRST_WIDTH=first.shape[1],
+        SECOND_WIDTH=second.shape[1],
+        OVERLAP=overlaps(logits),
         BLOCK=block,
-        BLOCK_W=triton.next_power_of_2(width),
+        FIRST_BLOCK=triton.next_power_of_2(first.shape[1]),
+        SECOND_BLOCK=triton.next_power_of_2(second.shape[1]),
         num_warps=warps,
     )
-    return code, fed
+    return code, first, second
 
 
 def sample(
@@ -239,9 +282,9 @@ def sample(
     controls: Tensor,
     seen: Tensor,
     slots: Tensor,
-    feedback: Tensor | None = None,
+    pairs: Tensor,
+    tables: Sequence[Tensor] = (),
     pinned: Mapping[str, float] | None = None,
 ) -> tuple[Tensor, ...]:
     constants = [float((pinned or {}).get(name, _DYNAMIC.value)) for name in layout.SETTINGS]
-    code, fed = _sample(logits, controls, seen, slots, feedback, constants)
-    return (code,) if feedback is None else (code, fed)
+    return tuple(_sample(logits, controls, seen, slots, pairs, list(tables), constants)[: 1 + len(tables)])

@@ -1,10 +1,12 @@
 """A checkpoint's config and tensors, read strictly: each tensor is taken at a stated shape, or skipped by name."""
 
+import math
 import re
+import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -49,8 +51,17 @@ class Checkpoint(ABC):
     def take(self, name: str, *shape: int) -> Tensor: ...
 
     @abstractmethod
+    def untaken(self) -> list[str]: ...
+
     def finish(self, *skipped: str) -> None:
         """Refuse any tensor that was not taken, unless it matches one of these regular expressions."""
+        if left := [name for name in self.untaken() if not any(re.fullmatch(pattern, name) for pattern in skipped)]:
+            more = f" and {len(left) - 5} more" if len(left) > 5 else ""
+            raise Error(
+                f"{self.name} has tensors that its model type does not use: {', '.join(left[:5])}{more}. "
+                "Leaving them out could change the output. Check config.json; for a fine-tune with inputs of its own, "
+                "build with --only frame."
+            )
 
 
 class StoredCheckpoint(Checkpoint):
@@ -83,14 +94,8 @@ class StoredCheckpoint(Checkpoint):
         self._taken.add(name)
         return tensor
 
-    def finish(self, *skipped: str) -> None:
-        left = sorted(self._readers.keys() - self._taken)
-        if left := [name for name in left if not any(re.fullmatch(pattern, name) for pattern in skipped)]:
-            more = f" and {len(left) - 5} more" if len(left) > 5 else ""
-            raise Error(
-                f"{self.name} has tensors that its model type does not use: {', '.join(left[:5])}{more}. "
-                "Leaving them out could change the output; check config.json, or remove them if they are not needed."
-            )
+    def untaken(self) -> list[str]:
+        return sorted(self._readers.keys() - self._taken)
 
     @cached_property
     def _readers(self) -> _Readers:
@@ -122,20 +127,29 @@ class RandomCheckpoint(Checkpoint):
         return False
 
     def take(self, name: str, *shape: int) -> Tensor:
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+        start, count = zlib.crc32(name.encode()) % len(_noise()), math.prod(shape)
+        noise = _noise().roll(start)[:count]
         if name.endswith((".bias", ".scale")):
-            return noise * 0.1
-        if all(size == 1 for size in shape[1:]):  # a gain
-            return 1 + noise * 0.1
-        return noise * shape[1] ** -0.5
+            noise = noise * 0.1
+        elif all(size == 1 for size in shape[1:]):  # a gain
+            noise = 1 + noise * 0.1
+        else:
+            noise = noise * shape[1] ** -0.5
+        return noise.bfloat16().repeat(-(-count // len(noise)))[:count].view(shape)
 
-    def finish(self, *skipped: str) -> None:
-        """Only what is taken ever exists."""
+    def untaken(self) -> list[str]:
+        return []
+
+
+@cache
+def _noise() -> Tensor:
+    """Drawing billions of numbers would take minutes, so large tensors repeat these. A prime count keeps rows apart."""
+    return torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
 
 
 def _open_safetensors(path: Path) -> _Readers:
     try:
-        file = safe_open(path, "pt")
+        file = safe_open(path, "pt", backend="pread")  # a mapping would stay resident, as a second copy
     except (SafetensorError, OSError) as error:
         raise Error(f"{path} is not a readable safetensors file ({error}). Fetch it again.") from error
     return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
@@ -143,7 +157,7 @@ def _open_safetensors(path: Path) -> _Readers:
 
 def _open_pickle(path: Path) -> _Readers:
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:  # a damaged pickle can fail in any way
         raise Error(
             f"{path} is damaged, or holds more than tensors. Fetch it again, or save a plain state dict."

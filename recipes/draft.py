@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Call, Codec, Decoder, Dimension, DType, Plan, Program, Prompt, Rows, TensorSpec
+from ..kernels.matvec import quantise
 from .programs import Definition
 
 SLOTS = {"slots": Dimension(typical=2, most=4096)}
@@ -30,13 +31,15 @@ class Options:
     context: int | None = None
     codec: str | None = None
     pinned: dict[str, float] = field(default_factory=dict)
+    quantize: Literal["int8"] | None = None
+    only_frame: bool = False
 
-    def context_within(self, longest: int) -> int:
+    def context_within(self, longest: int, usual: int = 2048) -> int:
         if self.context is not None and self.context > longest:
             raise Error(
                 f"--context {self.context} is more than this model's {longest} positions. Choose a smaller one."
             )
-        return self.context or min(2048, longest)
+        return self.context or min(usual, longest)
 
 
 class Draft:
@@ -48,6 +51,8 @@ class Draft:
         self.programs: dict[str, Program] = {}
         self.routines: dict[str, list[Call]] = {}
         self.files: dict[str, bytes] = {}
+        self.unused: list[str] = []
+        self.batches: tuple[int, ...] = (1,)  # unless the user names others
 
     def add_weights(
         self, scope: str, tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None
@@ -56,6 +61,20 @@ class Draft:
         for name, tensor in tensors.items():
             self.weights[f"{scope}.{name}"] = tensor.to(dtype or tensor.dtype, copy=True).contiguous()
         return {name: f"{scope}.{name}" for name in tensors}
+
+    def add_layer(self, scope: str, tensors: Mapping[str, Tensor]) -> dict[str, str]:
+        """`add_weights` in the model's dtype, with the matrices quantised if the build asks for that."""
+        names: dict[str, str] = {}
+        for name, tensor in tensors.items():
+            if self.options.quantize and tensor.dim() == 2:
+                steps, scale = quantise(tensor, self.dtype)
+                names |= self.add_weights(scope, {name: steps, f"{name}_scale": scale})
+            else:
+                names |= self.add_weights(scope, {name: tensor}, self.dtype)
+        return names
+
+    def weight(self, bound: str | Rows) -> Tensor:
+        return self.weights[bound] if isinstance(bound, str) else self.weights[bound.name][bound.start : bound.stop]
 
     def add_cache(self, scope: str, dtype: DType, heads: int, capacity: int, size: int) -> dict[str, str]:
         names = {name: f"{scope}.{name}" for name in ("keys", "values")}
@@ -97,7 +116,7 @@ class Draft:
         self,
         family: str,
         decoder: Decoder,
-        prompt: Prompt,
+        prompt: Prompt | None,
         defaults: dict[str, int | float | list[int]],
         codec: Codec | None = None,
     ) -> Plan:
@@ -113,10 +132,12 @@ class Draft:
             self.state,
             options.pinned,
             codec,
+            options.quantize,
+            self.unused,
         )
 
     def _spec(self, bound: str | Rows) -> TensorSpec:
-        tensor = self.weights[bound] if isinstance(bound, str) else self.weights[bound.name][bound.start : bound.stop]
+        tensor = self.weight(bound)
         return TensorSpec(cast(DType, str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape))
 
     def _intern(self, name: str, program: Program) -> str:

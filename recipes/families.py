@@ -7,13 +7,15 @@ from torch import Tensor
 
 from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import Plan
-from . import moss_codec, moss_nano, text
+from . import moss_codec, moss_local, moss_local_v15, moss_nano, text
 from .checkpoint import Checkpoint
 from .draft import Draft, Options
 from .released import open_checkpoint
 
 RECIPES: dict[str, Callable[[Checkpoint, Draft], Plan]] = {
     "llama": text.recipe,
+    "moss_tts_delay": moss_local.recipe,
+    "moss_tts_local": moss_local_v15.recipe,
     "moss_tts_nano": moss_nano.recipe,
     "qwen3": text.recipe,
 }
@@ -27,6 +29,7 @@ class Prepared:
     plan: Plan
     weights: dict[str, Tensor]
     files: dict[str, bytes]
+    batches: tuple[int, ...]
 
 
 def prepare(model: str, options: Options, *, random_weights: bool = False) -> Prepared:
@@ -38,4 +41,4 @@ def prepare(model: str, options: Options, *, random_weights: bool = False) -> Pr
         raise unknown("model type", model_type, RECIPES)
     draft = Draft(options)
     plan = RECIPES[model_type](checkpoint, draft)
-    return Prepared(checkpoint.label, plan, draft.weights, draft.files)
+    return Prepared(checkpoint.label, plan, draft.weights, draft.files, draft.batches)

@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 import torch
@@ -20,7 +20,7 @@ from ..artifacts.errors import Error
 from ..artifacts.manifest import Call, Codec, Count, Dimension
 from .checkpoint import Checkpoint
 from .draft import SLOTS, Draft, floats, ids
-from .layers import check_heads, layer_norm, pairs_to_halves, rope_frequencies
+from .layers import Positive, check_heads, layer_norm, pairs_to_halves, rope_frequencies
 from .programs import Project, Quantize, WindowBlock
 from .stacks import embedding
 
@@ -28,8 +28,6 @@ MODEL_TYPES = ("moss-audio-tokenizer", "speech_tokenizer")
 MAX_CHUNK = 8
 _TOKENS = {"count": Dimension(typical=64, most=2**15)}
 _LONGEST_RING = 2**15
-
-Positive = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
 class _Patch(msgspec.Struct, tag_field="module_type", tag="PatchedPretransform"):

@@ -17,6 +17,12 @@ from ..kernels.ops import Ops
 Tensors = Mapping[str, Tensor]
 
 
+def apply(op: Callable[..., Tensor], t: Tensors, matrix: str, x: Tensor, norm: str = "", **rest: object) -> Tensor:
+    """`op` with the matrix and the norm of these names, and whichever biases and int8 scales they have."""
+    parts = (t.get(f"{matrix}_bias"), t.get(norm), t.get(f"{norm}_bias"))
+    return op(x, t[matrix], *parts, scale=t.get(f"{matrix}_scale"), **rest)
+
+
 @dataclass(frozen=True)
 class Definition:
     """A subclass's fields are its constants, and are recorded in the manifest and in the artifact's key."""
@@ -41,7 +47,10 @@ class Embed(Definition):
 
 @dataclass(frozen=True)
 class Block(Definition):
-    """A pre-norm transformer block over any number of new rows of a sequence."""
+    """A pre-norm transformer block over any number of new rows of a sequence.
+
+    Given `projected`, the rows' q, k and v from a table, it has no first norm or qkv matrix.
+    """
 
     activation: str
     eps: float
@@ -49,12 +58,10 @@ class Block(Definition):
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         product, x = self.product(ops), t["x"]
-        qkv = product(x, t["qkv"], t.get("qkv_bias"), t["norm1"], t.get("norm1_bias"), eps=self.eps)
-        x = product(self.attention(ops, qkv, t), t["out"], t.get("out_bias"), residual=x)
-        inner = product(
-            x, t["up"], t.get("up_bias"), t["norm2"], t.get("norm2_bias"), eps=self.eps, activation=self.activation
-        )
-        return (product(inner, t["down"], t.get("down_bias"), residual=x),)
+        qkv = t["projected"] if "projected" in t else apply(product, t, "qkv", x, "norm1", eps=self.eps)
+        x = apply(product, t, "out", self.attention(ops, qkv, t), residual=x)
+        inner = apply(product, t, "up", x, "norm2", eps=self.eps, activation=self.activation)
+        return (apply(product, t, "down", inner, residual=x),)
 
     def product(self, ops: Ops) -> Callable[..., Tensor]:
         return ops.matmul
@@ -64,7 +71,7 @@ class Block(Definition):
 
     def _attend(self, op: Callable[..., Tensor], qkv: Tensor, t: Tensors, positions: Tensor, **reach: object) -> Tensor:
         caches, norms = (t["keys"], t["values"], t["slots"]), (t.get("q_norm"), t.get("k_norm"), self.eps)
-        return op(qkv, *caches, positions, t["frequencies"], *norms, **reach)
+        return op(qkv, *caches, positions, t.get("frequencies"), *norms, **reach)
 
 
 @dataclass(frozen=True)
@@ -96,20 +103,40 @@ class Norm(Definition):
 
 
 @dataclass(frozen=True)
+class Adapter(Definition):
+    """From one width to another: a matrix, or with `up` a bare SwiGLU."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        x = apply(ops.matvec, t, "up", t["x"], activation="swiglu") if "up" in t else t["x"]
+        return (apply(ops.matvec, t, "down", x),)
+
+
+@dataclass(frozen=True)
 class Head(Definition):
-    """Final norm, logits and the draw; with `feeds`, also the drawn id's embedding, as the next `x`."""
+    """Final norm, logits and the draw. With `adapter_eps`, an adapter and a second norm come before the logits.
+
+    Of the tables `feedback` and `feedback_qkv`, the first `tables` are looked up at the drawn id, and give the next
+    local step its `x` and `projected`.
+    """
 
     eps: float
-    feeds: bool
+    tables: int
+    adapter_eps: float | None = None
     pinned: dict[str, float] = field(default_factory=dict)
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        return ("logits", "code", "x") if self.feeds else ("logits", "code")
+        return ("logits", "code", "x", "projected")[: 2 + self.tables]
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        logits = ops.matvec(t["x"], t["head"], None, t["norm"], t.get("norm_bias"), eps=self.eps)
-        return logits, *ops.sample(logits, t["controls"], t["seen"], t["slots"], t.get("feedback"), self.pinned)
+        if self.adapter_eps is None:
+            logits = apply(ops.matvec, t, "head", t["x"], "norm", eps=self.eps)
+        else:
+            inner = apply(ops.matvec, t, "up", t["x"], "norm", eps=self.eps, activation="swiglu")
+            adapted = apply(ops.matvec, t, "down", inner)
+            logits = apply(ops.matvec, t, "head", adapted, "head_norm", eps=self.adapter_eps)
+        tables = [t[name] for name in ("feedback", "feedback_qkv")[: self.tables]]
+        return logits, *ops.sample(logits, t["controls"], t["seen"], t["slots"], t["pairs"], tables, self.pinned)
 
 
 @dataclass(frozen=True)
@@ -136,7 +163,7 @@ class Quantize(Definition):
 
 
 KINDS: dict[str, type[Definition]] = {
-    kind.__name__: kind for kind in (Embed, Block, StepBlock, WindowBlock, Norm, Head, Project, Quantize)
+    kind.__name__: kind for kind in (Embed, Block, StepBlock, WindowBlock, Norm, Adapter, Head, Project, Quantize)
 }
 
 

@@ -3,13 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-from ..artifacts.errors import unknown
+from ..artifacts.errors import Error, unknown
 from .checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from .source import Source
 
 NANO = "OpenMOSS-Team/MOSS-TTS-Nano-100M"
 NANO_CODEC = "OpenMOSS-Team/MOSS-Audio-Tokenizer-Nano"
+CODEC_V1 = "OpenMOSS-Team/MOSS-Audio-Tokenizer"
+CODEC_V2 = "OpenMOSS-Team/MOSS-Audio-Tokenizer-v2"
+SMALL = "laion/Humaneness-Voice-Small"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_QWEN3 = {"max_position_embeddings": 40960, "rope_theta": 1e6}
+_LAST_STAGES = ((768, 768, 640, 12, 10, 2), (1280, 1280, 768, 32, 10, 1))  # of both large codecs
 
 
 def _nano() -> dict[str, Any]:
@@ -25,31 +30,42 @@ def _nano() -> dict[str, Any]:
     } | {f"{name}_token_id": token for token, name in enumerate(special, start=4)}
 
 
-def _nano_codec() -> dict[str, Any]:
-    def patch(size: int) -> dict[str, Any]:
-        return {"module_type": "PatchedPretransform", "patch_size": size}
+def _local() -> dict[str, Any]:
+    backbone = _text("qwen3", (2048, 6144, 28, 16, 8), vocab_size=155648, **_QWEN3)
+    return {"model_type": "moss_tts_delay", "local_num_layers": 4, "language_config": backbone}
 
-    def stage(widths: tuple[int, int], layers: int, seconds: int) -> dict[str, Any]:
+
+def _local_v15(*backbone: int) -> dict[str, Any]:
+    sizes = {"n_embd": 2560, "n_inner": 9728, "n_head": 32, "layer_norm_epsilon": 1e-6, "rope_base": 1e6}
+    return {
+        "model_type": "moss_tts_local",
+        "qwen3_config": _text("qwen3", backbone, vocab_size=151936, **_QWEN3),
+        "gpt2_config": sizes | {"activation_function": "silu", "position_embedding_type": "rope"},
+    }
+
+
+def _codec(rate: int, channels: int, codebooks: int, *stages: tuple[int, ...]) -> dict[str, Any]:
+    """An encoder stage is (width in, width, width out, layers, seconds, patch after). The decoder mirrors them."""
+
+    def patch(size: int) -> list[dict[str, Any]]:
+        return [{"module_type": "PatchedPretransform", "patch_size": size}] if size > 1 else []
+
+    encoder, decoder = patch(240), patch(240)
+    for before, width, after, layers, seconds, size in stages:
         kind = {"causal": True, "norm": "layer_norm", "positional_embedding": "rope", "gating": "none"}
-        sizes = {"d_model": 256, "num_heads": 4, "dim_feedforward": 1024, "num_layers": layers, "layer_scale": 0.01}
-        ends = {"input_dimension": widths[0], "output_dimension": widths[1], "context_duration": seconds}
-        return {"module_type": "Transformer", **kind, **sizes, **ends}
-
-    # Each encoder stage: widths, layers, seconds of context, and the patch after it. The decoder is the mirror image.
-    stages = (((240, 384), 4, 4, 2), ((768, 384), 2, 6, 2), ((768, 384), 2, 8, 2), ((768, 192), 4, 10, 4))
-    encoder, decoder = [patch(240)], [patch(240)]
-    for (before, after), layers, seconds, size in stages:
-        encoder += [stage((before, after), layers, seconds), patch(size)]
-        decoder[:0] = [patch(size), stage((after, before), layers, seconds)]
+        sizes = {"d_model": width, "num_heads": width // 64, "dim_feedforward": 4 * width, "num_layers": layers}
+        stage = {"module_type": "Transformer", "context_duration": seconds, "layer_scale": 0.01, **kind, **sizes}
+        encoder += [stage | {"input_dimension": before, "output_dimension": after}, *patch(size)]
+        decoder[:0] = [*patch(size), stage | {"input_dimension": after, "output_dimension": before}]
     widths = {"input_dim": 768, "rvq_dim": 512, "output_dim": 768, "codebook_dim": 8}
     return {
         "model_type": "moss-audio-tokenizer",
-        "sampling_rate": 48000,
-        "downsample_rate": 3840,
-        "number_channels": 2,
+        "sampling_rate": rate,
+        "downsample_rate": rate * 2 // 25,
+        "number_channels": channels,
         "encoder_kwargs": encoder,
         "decoder_kwargs": decoder,
-        "quantizer_kwargs": widths | {"codebook_size": 1024, "num_quantizers": 16},
+        "quantizer_kwargs": widths | {"codebook_size": 1024, "num_quantizers": codebooks},
     }
 
 
@@ -61,7 +77,27 @@ def _text(model_type: str, sizes: tuple[int, ...], **rest: float) -> dict[str, A
 CONFIGS: dict[str, dict[str, Any]] = {
     NANO: _nano(),
     "OpenMOSS-Team/MOSS-TTS-Nano": _nano(),
-    NANO_CODEC: _nano_codec(),
+    "OpenMOSS-Team/MOSS-TTS-Local-Transformer": _local(),
+    "OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5": _local_v15(2560, 9728, 36, 32, 8),
+    SMALL: _local_v15(1024, 3072, 28, 16, 8),
+    NANO_CODEC: _codec(
+        48000,
+        2,
+        16,
+        (240, 256, 384, 4, 4, 2),
+        (768, 256, 384, 2, 6, 2),
+        (768, 256, 384, 2, 8, 2),
+        (768, 256, 192, 4, 10, 4),
+    ),
+    CODEC_V1: _codec(24000, 1, 32, (240, 768, 384, 12, 10, 2), (768, 768, 384, 12, 10, 2), *_LAST_STAGES),
+    CODEC_V2: _codec(
+        48000,
+        2,
+        32,
+        (240, 768, 384, 12, 1, 2),
+        *((768, 768, 384, 12, seconds, 2) for seconds in (2, 4, 8)),
+        *_LAST_STAGES,
+    ),
     SMOLLM2: _text(
         "llama",
         (576, 1536, 30, 9, 3),
@@ -70,15 +106,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
         rope_theta=1e5,
         rms_norm_eps=1e-5,
     ),
-    "Qwen/Qwen3-1.7B": _text(
-        "qwen3", (2048, 6144, 28, 16, 8), vocab_size=151936, max_position_embeddings=40960, rope_theta=1e6
-    ),
+    "Qwen/Qwen3-1.7B": _text("qwen3", (2048, 6144, 28, 16, 8), vocab_size=151936, **_QWEN3),
 }
 
 
 def open_checkpoint(name: str, *, random_weights: bool) -> Checkpoint:
     """With random weights, `name` is a released model (its owner and case do not matter) or a folder with a config."""
     if not random_weights:
+        if name.startswith(SMALL):
+            raise Error(f"{name}'s own checkpoint cannot be loaded yet. Its shape builds with --random-weights.")
         return StoredCheckpoint(name)
     if (Path(name) / "config.json").is_file():
         source = Source(name)

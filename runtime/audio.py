@@ -19,11 +19,15 @@ _SILENCE = 1e-4  # -80 dBFS, about three steps of 16-bit audio
 
 @dataclass(frozen=True, eq=False)
 class Audio:
-    """`waveform` is float32 [channels, samples] on the CPU. Of a stream's pieces, the last has the `finish_reason`."""
+    """`waveform` is float32 [channels, samples] on the CPU. Of a stream's pieces, the last has the `finish_reason`.
+
+    `candidate` counts from 0 where `n` were asked for.
+    """
 
     waveform: Tensor
     sample_rate: int
     finish_reason: str | None = None
+    candidate: int = 0
 
     @property
     def seconds(self) -> float:
@@ -54,8 +58,11 @@ def sound_format(path: str | os.PathLike[str]) -> str:
     return _FORMATS[suffix]
 
 
-def read_clip(clip: Clip, codec: Codec, most_frames: int) -> Tensor:
-    """A reference clip as float32 [channels, samples] at the codec's rate, from one to `most_frames` frames long."""
+def read_clip(clip: Clip, codec: Codec, most_frames: int, *, level: bool = False) -> Tensor:
+    """A reference clip as float32 [channels, samples] at the codec's rate, from one to `most_frames` frames long.
+
+    With `level`, it is moved towards -20 dBFS by at most 3 dB, and a stereo codec takes its first two channels.
+    """
     longest = (most_frames + 1) * codec.hop / codec.sample_rate
     if isinstance(clip, str | os.PathLike):
         name, (waveform, rate) = os.fspath(clip), _read_file(Path(clip), longest)
@@ -65,6 +72,8 @@ def read_clip(clip: Clip, codec: Codec, most_frames: int) -> Tensor:
         raise Error(f"{name} is longer than the {longest:.1f} s that fit this bundle's context. Trim it.")
     if not waveform.isfinite().all():
         raise Error(f"{name} holds samples that are NaN or infinite. Export it again.")
+    if level and codec.channels == 2:
+        waveform = waveform[:2]
     if len(waveform) != codec.channels:
         waveform = waveform.mean(0, keepdim=True).expand(codec.channels, -1)
     if rate != codec.sample_rate and waveform.numel():
@@ -76,6 +85,9 @@ def read_clip(clip: Clip, codec: Codec, most_frames: int) -> Tensor:
         raise Error(f"{name} is empty or shorter than one frame ({frame:.0f} ms). Give a few seconds of speech.")
     if waveform.abs().max() < _SILENCE:
         raise Error(f"{name} is silent. Give a few seconds of speech.")
+    if level:
+        gain = (-20 - 10 * waveform.square().mean().log10()).clamp(-3, 3)
+        waveform = waveform * 10 ** (gain / 20)
     return waveform
 
 

@@ -16,7 +16,7 @@ class CodecRunner:
     """A slot's stream has no state but its attention rings, so starting again at frame 0 is all the reset it needs."""
 
     def __init__(self, executor: Executor, spec: Codec, state: State, graphs: Graphs) -> None:
-        self.spec, self._executor = spec, executor
+        self.spec, self.state, self._executor = spec, state, executor
         self._lookup, self._decode = executor.routine("codec.lookup", state), executor.routine("codec.decode", state)
         self._slot, self._position = (torch.zeros(1, dtype=torch.int64, device=executor.device) for _ in range(2))
         self._codes = torch.zeros((spec.max_chunk, spec.codebooks), dtype=torch.int64, device=executor.device)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -17,10 +18,10 @@ from .step import Step, Trace
 
 @dataclass
 class Run:
-    """A request in its slot."""
+    """A request in its slot; a guided one has a second, for the neutral branch."""
 
     request: Request
-    slot: int
+    slots: Sequence[int]
     drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
     finish_reason: str | None = None
 
@@ -46,45 +47,62 @@ class Run:
 
 
 class Engine:
-    """Not thread-safe: its owner holds a lock, and calls it within `executor.active()`."""
+    """Not thread-safe: its owner holds a lock, and calls it within `executor.active()`.
+
+    With no `prefill_chunk` it runs no backbone, and its caller puts each step's hidden states in the slots.
+    """
 
     def __init__(
-        self, executor: Executor, graphs: Graphs, batches: Sequence[int], slots: int, prefill_chunk: int
+        self, executor: Executor, graphs: Graphs, batches: Sequence[int], slots: int, prefill_chunk: int | None
     ) -> None:
         self.decoder, self._device = executor.plan.decoder, executor.device
         self._prefill_chunk, self._graphed = prefill_chunk, graphs.enabled
         self.state = State(executor.plan, slots, self._device)
-        self._prefill = executor.routine("prefill", self.state)
+        self._prefill = executor.routine("prefill", self.state) if prefill_chunk else None
         self.slots = Slots(self.decoder, slots, self._device)
         self.free = list(reversed(range(slots)))
-        largest = min((size for size in batches if size >= slots), default=max(batches))
-        self.steps = {size: Step(executor, self.state, self.slots, size) for size in sorted(batches) if size <= largest}
+        self.capacity = min(slots, max(batches))  # rows that can advance together
+        largest = min(size for size in batches if size >= self.capacity)
+        sizes = sorted((size for size in batches if size <= largest), reverse=True)  # the rest fit the first's memory
+        self.steps = {size: Step(executor, self.state, self.slots, size, bool(prefill_chunk)) for size in sizes}
+        # A truncated request runs the shortest graph that has its codebooks.
+        channels, frames = len(self.decoder.channels), self.decoder.frames
+        self._depths = [1 + n_vq for n_vq in (4, 8, 16, 32) if frames and frames.truncates and 1 + n_vq < channels]
+        self._depths.append(channels)
         self._replays = {}
-        for size, step in reversed(self.steps.items()):  # the largest first, so that the others fit in its memory
+        for size, depth in product(sizes, self._depths):
             self.slots.positions.zero_()
-            self._replays[size] = graphs.capture(partial(step, self.decoder.context, len(self.decoder.channels)))
+            self._replays[size, depth] = graphs.capture(partial(self.steps[size], self.decoder.context, depth))
 
-    def acquire(self) -> int:
-        if not self.free:
+    def acquire(self, count: int = 1) -> list[int]:
+        if count > self.capacity:
+            raise Error("Guidance takes two rows of a batch. Build with --batch 1,2, and load with two slots or more.")
+        if count > len(self.free):
             raise Error("Every slot is held by an unfinished stream. Finish or close one, or load with more slots.")
-        return self.free.pop()
+        return [self.free.pop() for _ in range(count)]
 
-    def release(self, slot: int) -> None:
-        self.free.append(slot)
+    def release(self, slots: Sequence[int]) -> None:
+        self.free += slots
 
-    def admit(self, slot: int, request: Request) -> Run:
+    def admit(self, slots: Sequence[int], request: Request) -> Run:
         """Prefill all but the last prompt row, which the first step takes like any other."""
+        for slot, rows in zip(slots, request.branches, strict=True):
+            self._run_prefill(slot, rows[:-1])
+            self.slots.fill(slot, request, rows)
+        return Run(request, slots)
+
+    def _run_prefill(self, slot: int, rows: Tensor) -> None:
+        if self._prefill is None or self._prefill_chunk is None:
+            return
         where = torch.tensor([slot], device=self._device)
-        for start in range(0, len(request.rows) - 1, self._prefill_chunk):
-            stop = min(start + self._prefill_chunk, len(request.rows) - 1)
+        for start in range(0, len(rows), self._prefill_chunk):
+            chunk = rows[start : start + self._prefill_chunk]
             self._prefill(
-                rows=request.rows[start:stop].to(self._device, copy=True),
+                rows=chunk.to(self._device, copy=True),
                 slots=where,
                 positions=torch.tensor([start], device=self._device),
-                span=torch.empty(stop, dtype=torch.uint8, device=self._device),
+                span=torch.empty(start + len(chunk), dtype=torch.uint8, device=self._device),
             )
-        self.slots.fill(slot, request)
-        return Run(request, slot)
 
     def advance(self, runs: Sequence[Run], steps: int) -> Trace:
         """Take up to `steps` steps of unfinished runs together. Returns the last step's trace, valid until the next.
@@ -92,10 +110,8 @@ class Engine:
         A GPU takes all the steps before anything is read back, and steps beyond a stop are dropped. On a CPU reading
         costs nothing, so this returns as soon as one run finishes.
         """
-        size = min(size for size in self.steps if size >= len(runs))
-        # Spare rows repeat the last run. They compute and store the same values, and touch no other slot.
-        batch = [run.slot for run in runs] + [runs[-1].slot] * (size - len(runs))
-        self.steps[size].batch.copy_(torch.tensor(batch))
+        size = min(size for size in self.steps if size >= sum(len(run.slots) for run in runs))
+        self.steps[size].seat(run.slots for run in runs)
         steps = min(steps, *(run.remaining for run in runs))
         burst = steps if self._device.type == "cuda" else 1
         for _ in range(0, steps, burst):
@@ -107,10 +123,12 @@ class Engine:
         return trace
 
     def _launch(self, size: int, runs: Sequence[Run], steps: int) -> Trace:
-        reach, depth = max(run.position for run in runs) + 1, max(run.request.depth for run in runs)
+        reach = max(len(rows) + len(run.drawn) for run in runs for rows in run.request.branches)
+        depth = max(run.request.depth for run in runs)
+        replay = self._replays[size, min(captured for captured in self._depths if captured >= depth)]
         for taken in range(steps):
-            trace = self._replays[size]() if self._graphed else self.steps[size](reach + taken, depth)
+            trace = replay() if self._graphed else self.steps[size](reach + taken, depth)
         return trace
 
     def _read(self, runs: Sequence[Run], steps: int) -> Tensor:
-        return torch.stack([self.slots.output[run.slot, run.position : run.position + steps] for run in runs])
+        return torch.stack([self.slots.output[run.slots[0], run.position : run.position + steps] for run in runs])

@@ -5,13 +5,13 @@ Compiled code checks nothing itself. A wrong size reads out of bounds, and a wro
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from ..artifacts.errors import Error
 from ..artifacts.manifest import BATCH, Call, Plan, Program, Rows
+from .graphs import Graphs
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 _ALIGNMENT = 16
@@ -22,20 +22,20 @@ class State:
 
     def __init__(self, plan: Plan, slots: int, device: torch.device) -> None:
         self._plan, self._slots, self._device = plan, slots, device
-        self._tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._tensors:
+        if name not in self.tensors:
             spec = self._plan.state[name]
             shape = torch.Size((self._slots, *map(int, spec.shape[1:])))
             cure = "Load with fewer slots, or build with a smaller --context."
             if shape.numel() >= 2**31:
                 raise Error(f"{self._slots} slots make the cache {name} too large for 32-bit indices. {cure}")
             try:
-                self._tensors[name] = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self._device)
+                self.tensors[name] = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self._device)
             except RuntimeError as error:
                 raise Error(f"There is not enough memory for {self._slots} slots. {cure}") from error
-        return self._tensors[name]
+        return self.tensors[name]
 
 
 class _BoundCall:
@@ -87,14 +87,29 @@ class Routine:
 class Executor:
     """A plan on a device. Whether its programs are compiled or eager is up to `runner`.
 
-    `weight` gives a tensor by name, on the device. `runner` gives a program by name and bucket.
+    `read` gives a weight by name, on the device. `runner` gives a program by name and bucket. `overlapping` names the
+    compiled kernels that a graph may overlap.
     """
 
     def __init__(
-        self, plan: Plan, device: torch.device, weight: Callable[[str], Tensor], runner: Callable[[str, int], Runner]
+        self,
+        plan: Plan,
+        device: torch.device,
+        read: Callable[[str], Tensor],
+        runner: Callable[[str, int], Runner],
+        overlapping: Sequence[str] = (),
     ) -> None:
         self.plan, self.device = plan, device
-        self.weight, self._runner = cache(weight), runner
+        self._read, self._runner, self._overlapping = read, runner, overlapping
+        self.loaded: dict[str, Tensor] = {}
+
+    def weight(self, name: str) -> Tensor:
+        if name not in self.loaded:
+            self.loaded[name] = self._read(name)
+        return self.loaded[name]
+
+    def graphs(self, enabled: bool = True) -> Graphs:
+        return Graphs(self.device, enabled, self._overlapping)
 
     def routine(self, name: str, state: State, batch: int = 1) -> Routine:
         calls = []

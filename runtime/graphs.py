@@ -1,9 +1,11 @@
 """The one CUDA graph wrapper."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import torch
+
+from .overlap import overlap_kernels
 
 Result = TypeVar("Result")
 
@@ -11,7 +13,9 @@ Result = TypeVar("Result")
 class Graphs:
     """Captures functions of no arguments into graphs that share one memory pool. Disabled, it returns them as is."""
 
-    def __init__(self, device: torch.device, enabled: bool = True) -> None:
+    def __init__(self, device: torch.device, enabled: bool = True, overlapping: Collection[str] = ()) -> None:
+        """`overlapping` names the kernels that may start before the previous one has ended."""
+        self._overlapping = overlapping
         self.enabled = enabled and device.type == "cuda"
         if self.enabled:
             self._stream = torch.cuda.Stream(device)
@@ -24,7 +28,7 @@ class Graphs:
         """
         if not self.enabled:
             return function
-        graph = torch.cuda.CUDAGraph()
+        graph = torch.cuda.CUDAGraph(keep_graph=True)
         self._stream.wait_stream(torch.cuda.current_stream())
         # Not `torch.cuda.graph`, which also empties the allocator's cache at every capture.
         with torch.cuda.stream(self._stream):
@@ -35,6 +39,9 @@ class Graphs:
                 result = function()
             finally:
                 graph.capture_end()
+        if self._overlapping:
+            overlap_kernels(graph.raw_cuda_graph(), self._overlapping)
+        graph.instantiate()
 
         def replay(_inputs: object = function) -> Result:  # the graph points into tensors that `function` keeps alive
             graph.replay()

@@ -22,14 +22,14 @@ def compiled_executor(bundle: Bundle, device: str | torch.device | None = None) 
     def runner(name: str, batch: int) -> Runner:
         return runners[name, batch if manifest.plan.programs[name].batched else None]
 
-    return Executor(manifest.plan, place, weight, runner)
+    return Executor(manifest.plan, place, weight, runner, manifest.overlapping)
 
 
 def weight_reader(bundle: Bundle, device: torch.device) -> Callable[[str], Tensor]:
     """Weights are read when a routine first binds them, so an encoder that is never used takes no memory."""
     path = bundle.file(WEIGHTS, checksum=False)  # hashing gigabytes is left to `verify`
     try:
-        file = safe_open(path, "pt")
+        file = safe_open(path, "pt", backend="pread" if device.type == "cpu" else "mmap")
     except (SafetensorError, OSError) as error:
         raise Error(f"{path} is damaged ({error}). Copy the bundle again, or rebuild it.") from error
 

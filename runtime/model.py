@@ -5,7 +5,7 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -15,15 +15,17 @@ from ..artifacts.errors import Error, check_count
 from .audio import Audio, Clip, read_clip
 from .codec import CodecRunner
 from .engine import Engine
-from .executor import Executor
-from .graphs import Graphs
-from .jobs import Job, SpeechJob, check_rows, check_text
+from .executor import Executor, State
+from .frame_sampler import FrameSampler
+from .intake import Intake, check_text, resolve_voices
+from .jobs import Job
 from .loader import compiled_executor
-from .loops import not_finite, run_jobs, stream_job
-from .prompts import BUILDERS, ChatPrompts
-from .settings import Settings
-from .tokenizer import open_tokenizer
-from .voice import Voice, check_codes, is_saved_voice
+from .loops import not_finite, run_jobs, stream_jobs
+from .prompts import BUILDERS
+from .settings import FRAME_PART_SETTINGS, Settings
+from .voice import Voice, check_codes
+
+Voices = Voice | Clip | list[Voice | Clip] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,59 +69,92 @@ class Model:
         batches = self.manifest.batches
         slots = max(2, *batches) if slots is None else check_count("slots", slots, 1, 4096)
         chunk = 512 if prefill_chunk is None else check_count("prefill_chunk", prefill_chunk, 1)
-        file = plan.prompt.tokenizer_file
-        self._tokenizer = open_tokenizer(plan, None if file is None else bundle.file(file))
-        self._prompts = BUILDERS[plan.prompt.builder](plan, self._tokenizer)
-        self._lock = threading.RLock()
+        self._lock, self._graphed = threading.RLock(), graphs
+        self._intake = None if plan.prompt is None else Intake(bundle, plan.prompt)
         with self._turn():
-            self._graphs = Graphs(self.device, graphs)
-            self._engine = Engine(executor, self._graphs, batches, slots, chunk)
-            self._codec = CodecRunner(executor, plan.codec, self._engine.state, self._graphs) if plan.codec else None
+            pool = executor.graphs(graphs)
+            self._engine = Engine(executor, pool, batches, slots, chunk if plan.decoder.backbone else None)
+            state = State(plan, slots, self.device)
+            self._codec = CodecRunner(executor, plan.codec, state, pool) if plan.codec else None
 
+    @property
+    def resident_bytes(self) -> int:
+        """The memory that the loaded weights and the slots' caches take."""
+        states = [self._engine.state, *([self._codec.state] if self._codec else [])]
+        held = (self._executor.loaded, *(state.tensors for state in states))
+        return sum(tensor.nbytes for tensors in held for tensor in tensors.values())
+
+    @overload
     def speak(
-        self, text: str, voice: Voice | Clip | None = None, transcript: str | None = None, **settings: Any
-    ) -> Audio:
-        """Speak in the voice of a clip, a `Voice` or its saved file. With a transcript, the clip is continued."""
+        self, text: str, voice: Voices = None, transcript: str | None = None, *, n: int, **settings: Any
+    ) -> list[Audio]: ...
+    @overload
+    def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any) -> Audio: ...
+    def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any) -> Any:
+        """Speak in the voice of a clip, a `Voice` or its saved file. With a transcript, the clip is continued.
+
+        With `n`, returns a list of that many candidates.
+        """
+        candidates: dict[int, list[Audio]] = {}
         with self._lock:
-            pieces = list(self.stream(text, voice, transcript, **settings))
-        return replace(pieces[-1], waveform=torch.cat([piece.waveform for piece in pieces], dim=1))
+            for piece in self.stream(text, voice, transcript, **settings):
+                candidates.setdefault(piece.candidate, []).append(piece)
+        whole = [
+            replace(pieces[-1], waveform=torch.cat([piece.waveform for piece in pieces], dim=1))
+            for _, pieces in sorted(candidates.items())
+        ]
+        return whole[0] if settings.get("n") is None else whole
 
     def stream(
-        self, text: str, voice: Voice | Clip | None = None, transcript: str | None = None, **settings: Any
+        self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any
     ) -> Generator[Audio, None, None]:
-        """What `speak` gives, piece by piece. The stream holds a slot until it ends or is closed."""
+        """What `speak` gives, piece by piece. The stream holds its slots until it ends or is closed."""
         codec = self._need_codec()
-        job = self._job(check_text("The text", text), {"voice": voice, "transcript": transcript, **settings})
-        return self._in_turns(stream_job(self._engine, codec, job))
+        jobs = self._jobs(check_text("The text", text), {"voice": voice, "transcript": transcript, **settings})
+        return self._in_turns(stream_jobs(self._engine, codec, jobs), len(jobs))
 
-    def generate(self, prompt: str | Tensor, **settings: Any) -> Output:
-        """Codes or tokens for a text, or for an int64 tensor of prompt rows."""
-        (output,) = self._generate([self._job(prompt, settings)])
-        if output.finish_reason == "error":
+    @overload
+    def generate(self, prompt: str | Tensor, *, n: int, **settings: Any) -> list[Output]: ...
+    @overload
+    def generate(self, prompt: str | Tensor, **settings: Any) -> Output: ...
+    def generate(self, prompt: str | Tensor, **settings: Any) -> Any:
+        """Codes or tokens for a text, or for an int64 tensor of prompt rows. With `n`, a list of candidates."""
+        outputs = self._generate(self._jobs(prompt, settings))
+        if any(output.finish_reason == "error" for output in outputs):
             raise not_finite()
-        return output
+        return outputs[0] if settings.get("n") is None else outputs
 
     def generate_many(self, prompts: Iterable[str | Tensor | Mapping[str, Any]], **settings: Any) -> list[Output]:
         """`generate` for each prompt, batched, in the order given. An item may be {"prompt": ..., **its settings}.
 
-        A request whose logits are not finite ends alone, with the finish reason `error`.
+        A prompt's `n` candidates follow one another. A request whose logits are not finite ends alone, with `error`.
         """
         if isinstance(prompts, str | Tensor | Mapping) or not isinstance(prompts, Iterable):
             raise Error("generate_many takes a list of prompts. For a single one, call generate.")
         if settings.get("voice") is not None and self._plan.decoder.frames:
-            settings["voice"] = self._voice(settings["voice"], None)  # encoded once for all
+            settings["voice"] = resolve_voices(settings["voice"], None, self.encode_voice)  # encoded once for all
         jobs = []
         for item in prompts:
             own = dict(item) if isinstance(item, Mapping) else {"prompt": item}
-            jobs.append(self._job(own.pop("prompt", None), settings | own))
+            jobs += self._jobs(own.pop("prompt", None), settings | own)
         return self._generate(jobs)
+
+    def frame_sampler(self, **settings: Any) -> FrameSampler:
+        """A function from the backbone's hidden states to codes and stop flags. It captures graphs, so keep it."""
+        if self._plan.decoder.frames is None:
+            raise Error(f"This bundle is a text model ({self._plan.family}) and has no frames. Use generate.")
+        checked, batches = Settings.check(self._plan, settings, FRAME_PART_SETTINGS), self.manifest.batches
+        with self._turn():
+            engine = Engine(self._executor, self._executor.graphs(self._graphed), batches, max(batches), None)
+        return FrameSampler(engine, checked, self._turn)
 
     def encode_voice(self, clip: Clip, transcript: str | None = None) -> Voice:
         """Encode a reference clip once, for use in many calls."""
         codec = self._need_codec()
         if transcript is not None:
             check_text("The transcript", transcript)
-        waveform = read_clip(clip, codec.spec, self._plan.decoder.context)
+        level = BUILDERS[self._plan.family].levels_clips
+        waveform = read_clip(clip, codec.spec, self._plan.decoder.context, level=level)
         with self._turn():
             codes = codec.encode(waveform)
         return Voice(codes.clone(), transcript, codec.spec.fingerprint)
@@ -129,11 +164,11 @@ class Model:
         codec = self._need_codec()
         check_codes("The codes", codes, range(1, codec.spec.codebooks + 1), codec.spec.codebook_size)
         with self._turn():
-            slot = self._engine.acquire()
+            slots = self._engine.acquire()
             try:
-                waveform = codec.decode(slot, 0, codes)
+                waveform = codec.decode(slots[0], 0, codes)
             finally:
-                self._engine.release(slot)
+                self._engine.release(slots)
         return Audio(waveform.clone(), codec.spec.sample_rate)
 
     @contextmanager
@@ -142,48 +177,27 @@ class Model:
         with self._lock, self._executor.active():
             yield
 
-    def _in_turns(self, pieces: Generator[Audio, None, None]) -> Generator[Audio, None, None]:
+    def _in_turns(self, pieces: Generator[Audio, None, None], unfinished: int) -> Generator[Audio, None, None]:
         with closing(pieces):
-            while True:
+            while unfinished:
                 with self._turn():
-                    piece = next(pieces, None)
-                if piece is None:
-                    return
-                if piece.finish_reason is not None:
-                    pieces.close()  # frees the slot even if the caller never asks for more
+                    piece = next(pieces)
+                unfinished -= piece.finish_reason is not None
+                if not unfinished:
+                    pieces.close()  # frees the slots even if the caller never asks for more
                 yield replace(piece, waveform=piece.waveform.clone())
 
     def _need_codec(self) -> CodecRunner:
         if self._plan.decoder.frames is None:
             raise Error(f"This bundle is a text model ({self._plan.family}) and has no audio. Use generate.")
         if self._codec is None:
-            raise Error("This bundle was built with --codec none. Use generate for codes, or rebuild it with a codec.")
+            raise Error("This bundle has no codec. Rebuild it without --codec none or --only frame, or name a codec.")
         return self._codec
 
-    def _voice(self, voice: Voice | Clip | None, transcript: str | None) -> Voice | None:
-        if voice is None:
-            if transcript is not None:
-                raise Error("A transcript says what a voice clip says, and there is no clip. Give a voice too.")
-            return None
-        if isinstance(voice, str | os.PathLike) and is_saved_voice(voice):
-            voice = Voice.load(voice)
-        elif not isinstance(voice, Voice):
-            voice = self.encode_voice(voice)
-        return voice if transcript is None else replace(voice, transcript=check_text("The transcript", transcript))
-
-    def _job(self, prompt: object, given: Mapping[str, Any]) -> Job:
-        plan, settings = self._plan, Settings.check(self._plan, given)
-        if not isinstance(prompt, str):
-            if unused := [name for name in ("voice", "transcript", "system", "chat") if given.get(name) is not None]:
-                raise Error(f"{unused[0]} applies to a text prompt, and this prompt is already rows. Leave it out.")
-            return Job(settings, [check_rows(plan.decoder, prompt)])
-        text = check_text("The text", prompt)
-        if isinstance(self._prompts, ChatPrompts):
-            return Job(settings, [self._prompts.rows(text, given.get("system"), given.get("chat"))])
-        voice = self._voice(given.get("voice"), given.get("transcript"))
-        if voice is not None:
-            voice.check(plan.codec, settings.depth - 1, plan.decoder.columns[1] - 1)
-        return SpeechJob(settings, self._prompts, self._tokenizer, text, voice)
+    def _jobs(self, prompt: object, settings: Mapping[str, Any]) -> list[Job]:
+        if self._intake is None:
+            raise Error("This bundle was built with --only frame and has no backbone. Use frame_sampler().")
+        return self._intake.jobs(prompt, settings, self.encode_voice)
 
     def _generate(self, jobs: list[Job]) -> list[Output]:
         with self._turn():
@@ -192,9 +206,9 @@ class Model:
 
     def _output(self, job: Job) -> Output:
         reason = job.finish_reason
-        assert reason is not None
+        assert reason is not None and self._intake is not None
         if self._plan.decoder.frames:
             return Output(reason, codes=torch.cat([job.frames(run) for run in job.runs]))
         tokens = [token for (token,) in job.runs[0].drawn]
-        text = self._tokenizer.decode(tokens[:-1] if reason == "stop" else tokens)
+        text = self._intake.tokenizer.decode(tokens[:-1] if reason == "stop" else tokens)
         return Output(reason, tokens=torch.tensor(tokens, dtype=torch.int64), text=text)

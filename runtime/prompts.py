@@ -1,98 +1,141 @@
-"""Text to prompt rows, for each family."""
+"""Text, voices and fields to a speech model's prompt rows, for each family."""
 
-import json
-from datetime import datetime
-from functools import cached_property
-from typing import Any, NoReturn
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..artifacts.errors import Error
-from ..artifacts.manifest import Plan
+from ..artifacts.errors import Error, check_count, check_number
+from ..artifacts.manifest import Decoder, Prompt
 from .tokenizer import Tokenizer
 
+Piece = str | int | Tensor  # text to encode, a special id, or finished rows
+_FRAME_RATE = 12.5
+_LABELS = {
+    "instruction": "Instruction",
+    "frames": "Tokens",
+    "quality": "Quality",
+    "sound_event": "Sound Event",
+    "ambient_sound": "Ambient Sound",
+    "language": "Language",
+}
+FIELDS = (*_LABELS, "duration")
 
-class NanoPrompts:
-    """MOSS-TTS-Nano's template. Each string is encoded by itself, since joined they would give other ids."""
 
-    _FIELDS = ("Instruction", "Tokens", "Quality", "Sound Event", "Ambient Sound", "Language")
+@dataclass(frozen=True)
+class Script:
+    """What goes into one prompt. Codes are [frames, codebooks in use]."""
 
-    def __init__(self, plan: Plan, tokenizer: Tokenizer) -> None:
-        assert plan.decoder.frames is not None
-        self._ids, self._encode = plan.prompt.ids, tokenizer.encode
-        self._pad, self._columns = plan.decoder.frames.pad_code, len(plan.decoder.columns)
+    text: str
+    references: Sequence[Tensor] = ()  # voices to clone
+    prefix: Tensor | None = None  # audio to continue; `text` then starts with its transcript
+    fields: Mapping[str, str] = field(default_factory=dict)
+
+
+def read_fields(given: Mapping[str, Any]) -> dict[str, str]:
+    """The prompt fields among some settings, as text. `duration` is `frames` in seconds."""
+    fields = {name: given[name] for name in FIELDS if given.get(name) is not None}
+    if "duration" in fields:
+        if "frames" in fields:
+            raise Error("duration and frames both say how long to speak. Give one of them.")
+        fields["frames"] = round(check_number("duration", fields.pop("duration"), 0.08, 86400) * _FRAME_RATE)
+    if "frames" in fields:
+        fields["frames"] = str(check_count("frames", fields["frames"], 1))
+    for name, value in fields.items():
+        if not isinstance(value, str):
+            raise Error(f"{name} must be text, not {value!r}.")
+    return fields
+
+
+class SpeechPrompts(ABC):
+    settings: tuple[str, ...] = ("voice", "transcript", "max_text_tokens", *FIELDS)
+    levels_clips = True  # see `read_clip`
+
+    def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
+        assert decoder.frames is not None
+        self._ids, self._encode = prompt.ids, tokenizer.encode
+        self._pad, self._columns = decoder.frames.pad_code, len(decoder.columns)
+
+    def rows(self, script: Script) -> Tensor:
         start, end = self._ids["im_start"], self._ids["im_end"]
-        self._head = self._text(start, "user\n", "<user_inst>\n- Reference(s):\n")
-        self._fields = self._text("".join(f"\n- {name}:\nNone" for name in self._FIELDS) + "\n- Text:\n")
-        self._tail = self._text("\n</user_inst>", end, "\n", start, "assistant\n", self._ids["audio_start"])
+        user = ["user\n", "<user_inst>\n- Reference(s):\n", *self._references(script.references)]
+        user += [self._fields(script.fields), script.text, "\n</user_inst>"]
+        pieces = [start, *user, end, "\n", start, "assistant\n", self._ids["audio_start"]]
+        if script.prefix is not None:
+            pieces.append(self._frames("audio_assistant_slot", script.prefix))
+        return torch.cat([self._as_rows(piece) for piece in self._grouped(pieces)])
 
-    def rows(self, text: str, reference: Tensor | None = None, transcript: str | None = None) -> Tensor:
-        """With `reference` codes alone the voice is cloned; with their transcript too, the clip is continued."""
-        if reference is not None and transcript is None:
-            frames = self._audio("audio_user_slot", reference)
-            voice = [self._text(self._ids["audio_start"]), frames, self._text(self._ids["audio_end"])]
-        else:
-            voice = [self._text("None")]
-        parts = [self._head, *voice, self._fields, self._text((transcript or "") + text), self._tail]
-        if reference is not None and transcript is not None:
-            parts.append(self._audio("audio_assistant_slot", reference))
-        return torch.cat(parts)
+    @abstractmethod
+    def _references(self, references: Sequence[Tensor]) -> list[Piece]: ...
 
-    def _text(self, *pieces: str | int) -> Tensor:
-        ids = [token for piece in pieces for token in (self._encode(piece) if isinstance(piece, str) else [piece])]
+    def _fields(self, fields: Mapping[str, str]) -> str:
+        return "".join(f"\n- {label}:\n{fields.get(name, 'None')}" for name, label in _LABELS.items()) + "\n- Text:\n"
+
+    def _grouped(self, pieces: list[Piece]) -> list[Piece]:
+        """Each string that this returns is encoded by itself. Joined, they would give other ids."""
+        return pieces
+
+    def _clip(self, codes: Tensor) -> list[Piece]:
+        return [self._ids["audio_start"], self._frames("audio_user_slot", codes), self._ids["audio_end"]]
+
+    def _frames(self, slot: str, codes: Tensor) -> Tensor:
+        rows = self._text_rows([self._ids[slot]] * len(codes))
+        rows[:, 1 : 1 + codes.shape[1]] = codes
+        return rows
+
+    def _as_rows(self, piece: Piece) -> Tensor:
+        if isinstance(piece, Tensor):
+            return piece
+        return self._text_rows(self._encode(piece) if isinstance(piece, str) else [piece])
+
+    def _text_rows(self, ids: list[int]) -> Tensor:
         rows = torch.full((len(ids), self._columns), self._pad)
         rows[:, 0] = torch.tensor(ids, dtype=torch.int64)
         return rows
 
-    def _audio(self, slot: str, codes: Tensor) -> Tensor:
-        rows = self._text(*[self._ids[slot]] * len(codes))
-        rows[:, 1 : 1 + codes.shape[1]] = codes[:, : self._columns - 1]
-        return rows
+
+class NanoPrompts(SpeechPrompts):
+    """One reference at most, and every field left at None."""
+
+    settings = ("voice", "transcript", "max_text_tokens")
+    levels_clips = False
+
+    def _references(self, references: Sequence[Tensor]) -> list[Piece]:
+        if len(references) > 1:
+            raise Error("MOSS-TTS-Nano takes one voice. Give a single clip.")
+        return self._clip(references[0]) if references else ["None"]
 
 
-class ChatPrompts:
-    """A text model's own chat template, rendered in Jinja's sandbox."""
+class LocalPrompts(SpeechPrompts):
+    """Numbered speakers, fields as they are given, and all text between two special ids encoded as one string."""
 
-    def __init__(self, plan: Plan, tokenizer: Tokenizer) -> None:
-        self._prompt, self._tokenizer = plan.prompt, tokenizer
+    def _references(self, references: Sequence[Tensor]) -> list[Piece]:
+        pieces: list[Piece] = []
+        for number, codes in enumerate(references, start=1):
+            pieces += ["\n" if pieces else "", f"[S{number}]:\n", *self._clip(codes)]
+        return pieces or ["None"]
 
-    def rows(self, text: str, system: object = None, chat: object = None) -> Tensor:
-        """`chat` defaults to whether the model has a template. Without it the model continues the text as it stands."""
-        if not isinstance(chat, bool | None) or not isinstance(system, str | None):
-            raise Error("chat must be True or False, and system must be text.")
-        if chat and self._prompt.chat_template is None:
-            raise Error("This model has no chat template. Leave out chat, and it continues the text as it stands.")
-        if chat is False or self._prompt.chat_template is None:
-            if system is not None:
-                raise Error("A system message needs a chat template, and none is in use. Put it in the prompt itself.")
-            ids = self._tokenizer.encode(text, mark=True)
-        else:
-            turns = [("user", text)] if system is None else [("system", system), ("user", text)]
-            ids = self._tokenizer.encode(self._render([{"role": role, "content": words} for role, words in turns]))
-        return torch.tensor(ids, dtype=torch.int64).view(-1, 1)
-
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **self._prompt.special_tokens)
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise Error(f"The model's chat template failed: {error}. Pass chat=False (--raw) to do without.") from error
-
-    @cached_property
-    def _template(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        def refuse(message: str) -> NoReturn:
-            raise ValueError(message)
-
-        # Templates are written against these options and helpers.
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        jinja.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-        jinja.globals |= {"tools": None, "documents": None}
-        return jinja.from_string(self._prompt.chat_template or "")
+    def _grouped(self, pieces: list[Piece]) -> list[Piece]:
+        runs = groupby(pieces, key=lambda piece: isinstance(piece, str))
+        return [piece for is_text, run in runs for piece in (["".join(map(str, run))] if is_text else run)]
 
 
-BUILDERS: dict[str, type[NanoPrompts] | type[ChatPrompts]] = {"moss-tts-nano": NanoPrompts, "chat": ChatPrompts}
+class LocalV15Prompts(SpeechPrompts):
+    """References one after another, and trimmed fields."""
+
+    def _references(self, references: Sequence[Tensor]) -> list[Piece]:
+        return [piece for codes in references for piece in self._clip(codes)] or ["None"]
+
+    def _fields(self, fields: Mapping[str, str]) -> str:
+        return super()._fields({name: value.strip() for name, value in fields.items() if value.strip()})
+
+
+BUILDERS: dict[str, type[SpeechPrompts]] = {
+    "moss-tts-nano": NanoPrompts,
+    "moss-tts-local": LocalPrompts,
+    "moss-tts-local-v1.5": LocalV15Prompts,
+}

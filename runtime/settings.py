@@ -1,7 +1,7 @@
 """A request's settings: checked once, and turned into the sampler's controls and draws."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,30 +10,23 @@ import torch
 from torch import Tensor
 
 from ..artifacts import controls as layout
-from ..artifacts.errors import Error, check_count, unknown
+from ..artifacts.errors import Error, check_count, check_number, unknown
 from ..artifacts.manifest import Decoder, Plan
 from .slots import Request
 
-_SHARED = ("seed", *layout.SETTINGS)
-_FRAMES = (
-    *_SHARED,
-    *layout.STOP_SETTINGS,
-    "max_frames",
-    "min_frames",
-    "n_vq",
-    "max_text_tokens",
-    "voice",
-    "transcript",
-)
-_TOKENS = (*_SHARED, "max_tokens", "stop_ids", "system", "chat")
+_DRAWS = ("seed", *layout.SETTINGS)
+TOKEN_SETTINGS = (*_DRAWS, "n", "max_tokens", "stop_ids")
+FRAME_PART_SETTINGS = (*_DRAWS, *layout.STOP_SETTINGS, "min_frames", "n_vq", "guidance")
+FRAME_SETTINGS = (*FRAME_PART_SETTINGS, "n", "max_frames", "neutral", "mono")
+GUIDANCE = 1.5  # when a neutral prompt is given without a scale
 STOP = 1  # the decision of a frame's channel 0; 0 continues
 
 
 def uniforms(seed: int, part: int, steps: int, channels: int) -> Tensor:
     """float32 [steps, channels] in [0, 1). Each is a pure function of (seed, part, step, channel).
 
-    The generator is Philox keyed by (seed, part), where `part` counts the chunks of a long text. Its raw output is
-    the same in every numpy release, and 24 bits of it are exact in float32.
+    The generator is Philox keyed by (seed, part), where `part` tells a request's candidates and the chunks of a long
+    text apart. Its raw output is the same in every numpy release, and 24 bits of it are exact in float32.
     """
     bits = np.random.Philox(key=seed + (part << 64)).random_raw(steps * channels) >> np.uint64(40)
     return torch.from_numpy(bits.astype(np.float32) * np.float32(2**-24)).view(steps, channels)
@@ -51,10 +44,10 @@ class Settings:
     given: Mapping[str, Any]  # with the defaults, for the prompt builder
 
     @classmethod
-    def check(cls, plan: Plan, settings: Mapping[str, Any]) -> "Settings":
-        """A setting of None means its default."""
+    def check(cls, plan: Plan, settings: Mapping[str, Any], valid: Sequence[str] | None = None) -> "Settings":
+        """A setting of None means its default. `valid` names those that may be given, if not the decoder's own."""
         decoder, channels = plan.decoder, len(plan.decoder.channels)
-        valid = _FRAMES if decoder.frames else _TOKENS
+        valid = valid or (FRAME_SETTINGS if decoder.frames else TOKEN_SETTINGS)
         if stray := [name for name in settings if name not in valid]:
             raise unknown(f"setting for {plan.family}:", stray[0], valid)
         asked = {name: value for name, value in settings.items() if value is not None}
@@ -63,9 +56,11 @@ class Settings:
         if decoder.frames is None:
             rows = _code_controls(plan, given, 1, 1)
             steps = check_count("max_tokens", given["max_tokens"], 1)
-            return cls(decoder, seed, _controls(decoder, rows), steps, 0, 1, _stop_ids(decoder, given), given)
+            return cls(decoder, seed, _controls(decoder, rows, 1.0), steps, 0, 1, _stop_ids(decoder, given), given)
 
         n_vq = check_count("n_vq", given.get("n_vq", channels - 1), 1, channels - 1)
+        if n_vq < channels - 1 and not decoder.frames.truncates:
+            raise Error(f"{plan.family} was trained with all {channels - 1} codebooks only. Leave out n_vq.")
         rows = _code_controls(plan, given, n_vq, channels - 1)
         if all(row[layout.TEMPERATURE] == 0 for row in rows[:n_vq]) and "stop_temperature" not in asked | plan.pinned:
             given["stop_temperature"] = 0
@@ -75,20 +70,31 @@ class Settings:
         if least > steps:
             raise Error(f"min_frames ({least}) is more than max_frames ({steps}). Raise max_frames.")
         given["max_text_tokens"] = check_count("max_text_tokens", given["max_text_tokens"], 0)
+        if given.get("mono", False) not in (True, False):
+            raise Error(f"mono must be True or False, not {given['mono']!r}.")
         least = steps if decoder.suppress_stop else least
-        controls = _controls(decoder, [decision, *rows])
+        given["guidance"] = check_number(
+            "guidance", given.get("guidance", GUIDANCE if "neutral" in given else 1), 0, 100
+        )
+        controls = _controls(decoder, [decision, *rows], given["guidance"])
         return cls(decoder, seed, controls, steps, least, 1 + n_vq, frozenset([STOP]), given)
 
-    def request(self, rows: Tensor, part: int = 0) -> Request:
+    @property
+    def guided(self) -> bool:
+        return self.given.get("guidance", 1) != 1
+
+    def request(self, rows: Tensor, neutral: Tensor | None = None, *, candidate: int = 0, chunk: int = 0) -> Request:
         """The request for prompt rows that fit the context. It ends at its limit or when the context is full."""
-        steps = min(self.max_steps, self.decoder.context - len(rows) + 1)
-        draws = uniforms(self.seed, part, steps, len(self.decoder.channels))
-        rows = rows.clone(memory_format=torch.contiguous_format)
+        branches = [rows] if neutral is None else [rows, neutral]
+        steps = min(self.max_steps, self.decoder.context - max(map(len, branches)) + 1)
+        draws = uniforms(self.seed, (candidate << 32) + chunk, steps, len(self.decoder.channels))
+        branches = [branch.clone(memory_format=torch.contiguous_format) for branch in branches]
         if frames := self.decoder.frames:
             draws[: self.min_steps, 0] = layout.forced(0)
-            draws[:, self.depth :] = layout.forced(frames.pad_code)
-            rows[:, self.depth :] = frames.pad_code
-        return Request(rows, self.controls, draws, self.depth, self.stop_ids)
+            draws[:, self.depth :] = layout.forced(frames.unused_code)
+            for branch in branches:
+                branch[:, self.depth :] = frames.unused_code
+        return Request(branches[0], self.controls, draws, self.depth, self.stop_ids, *branches[1:])
 
 
 def _checked(plan: Plan, name: str, value: object) -> float:
@@ -114,9 +120,12 @@ def _code_controls(plan: Plan, given: Mapping[str, Any], used: int, total: int) 
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _controls(decoder: Decoder, rows: list[list[float]]) -> Tensor:
-    spare = [0.0] * (layout.COLUMNS - layout.LIMIT - 1)
-    table = [[*row, channel.limit, *spare] for row, channel in zip(rows, decoder.channels, strict=True)]
+def _controls(decoder: Decoder, rows: list[list[float]], guidance: float) -> Tensor:
+    """Channel 0 is not guided: the conditional branch alone decides when to stop."""
+    scales = [1.0] + [guidance] * (len(rows) - 1)
+    table = [
+        [*row, channel.limit, 0, scale] for row, channel, scale in zip(rows, decoder.channels, scales, strict=True)
+    ]
     return torch.tensor(table, dtype=torch.float32)
 
 

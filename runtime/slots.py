@@ -16,8 +16,14 @@ class Request:
     rows: Tensor  # int64 [prompt rows, columns]
     controls: Tensor  # float32 [channels, COLUMNS]
     draws: Tensor  # float32 [most steps, channels]
-    depth: int  # channels that matter; the draws of the rest are forced to the pad code
+    depth: int  # channels that matter; the draws of the rest are forced to the unused code
     stop_ids: frozenset[int]  # of channel 0
+    neutral: Tensor | None = None  # the prompt rows of guidance's second branch
+
+    @property
+    def branches(self) -> list[Tensor]:
+        """The prompts that each take a slot and a row of the batch."""
+        return [self.rows] if self.neutral is None else [self.rows, self.neutral]
 
     def forcing(self, codes: Tensor) -> "Request":
         """Teacher forcing: this request, drawing `codes` [steps, channels] whatever its logits say."""
@@ -36,19 +42,21 @@ class Slots:
         self.draws = torch.zeros((count, context, channels), dtype=torch.float32, device=device)
         self.seen = torch.zeros((channels, count, decoder.seen_width), dtype=torch.uint8, device=device)
         self.output = torch.zeros((count, context, channels), dtype=torch.int64, device=device)
+        self.hidden = torch.zeros((count, decoder.width), dtype=torch.float32, device=device)  # with no backbone
         self._channels = torch.arange(channels).to(device)
         self._generated = torch.tensor(layout.GENERATED, dtype=torch.uint8, device=device)
 
-    def fill(self, slot: int, request: Request) -> None:
-        """Start a request at its last prompt row. The earlier rows are prefill's business."""
-        start = len(request.rows) - 1
-        self.rows[slot].copy_(request.rows[-1])
+    def fill(self, slot: int, request: Request, rows: Tensor) -> None:
+        """Start a branch at the last of its prompt `rows`. The earlier ones are prefill's business."""
+        start = len(rows) - 1
+        self.rows[slot].copy_(rows[-1])
         self.positions[slot].fill_(start)
         self.controls[:, slot].copy_(request.controls)
         self.draws[slot, start : start + len(request.draws)].copy_(request.draws)
         seen = torch.zeros(self.seen[:, slot].shape, dtype=torch.uint8)
         if self._decoder.penalise_prompt:
-            seen.scatter_(1, request.rows.T, layout.IN_PROMPT)
+            first = 1 if self._decoder.frames else 0  # the decision has no history
+            seen[first:].scatter_(1, request.rows.T[first:], layout.IN_PROMPT)
         self.seen[:, slot].copy_(seen)
 
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..artifacts.errors import Error
-from ..artifacts.manifest import Plan
+from ..artifacts.manifest import Prompt
 
 
 class Tokenizer(Protocol):
@@ -60,11 +60,11 @@ class _StandIn:
         return " ".join(f"<{token}>" for token in ids)
 
 
-def open_tokenizer(plan: Plan, path: Path | None) -> Tokenizer:
-    size = plan.decoder.columns[0]
+def open_tokenizer(prompt: Prompt, path: Path | None, size: int) -> Tokenizer:
+    """`size` is the number of ids that the model has."""
     if path is None:
         return _StandIn(size)
-    kind = _SentencePiece if plan.prompt.tokenizer == "sentencepiece" else _Tokenizers
+    kind = _SentencePiece if prompt.tokenizer == "sentencepiece" else _Tokenizers
     try:
         tokenizer = kind(path.read_bytes())
     except (OSError, RuntimeError, ValueError) as error:

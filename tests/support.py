@@ -8,11 +8,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from framekiln.aot.check_decoder import check_replay
+from framekiln.artifacts import controls as layout
 from framekiln.runtime.settings import Settings
 
 FIXTURES = Path(__file__).parent / "fixtures"
 NANO = FIXTURES / "moss-tts-nano"
 CODEC = FIXTURES / "moss-audio-tokenizer-nano"
+LOCAL = FIXTURES / "moss-tts-local"
+V15 = FIXTURES / "moss-tts-local-v1.5"
 NANO_CASES = json.loads((NANO / "cases.json").read_text(encoding="utf-8"))
 CODEC_CASES = json.loads((CODEC / "cases.json").read_text(encoding="utf-8"))
 NANO_DATA = load_file(NANO / "cases.safetensors")
@@ -45,12 +49,25 @@ def teacher_forced(model, rows, draws):
     engine, hidden, logits = model._engine, [], []
     request = Settings.check(model.manifest.plan, {}).request(rows).forcing(draws)
     with model._turn():
-        run = engine.admit(1, replace(request, stop_ids=frozenset()))
+        run = engine.admit([1], replace(request, stop_ids=frozenset()))
         while run.finish_reason is None:
             trace = engine.advance([run], 1)
             hidden.append(trace.hidden[0].cpu())
             logits.append([channel[0].cpu() for channel in trace.logits])
     return torch.stack(hidden), [torch.stack(channel) for channel in zip(*logits, strict=True)]
+
+
+def assert_replays_equal(model):
+    assert model.manifest.overlapping or torch.cuda.get_device_capability() < (9, 0)
+    with model._turn():
+        assert check_replay(model._executor, model.manifest.batches[0], 1000).error == 0
+
+
+def controls_for(draws, limit, **settings):
+    row = [settings.get(name, neutral) for name, neutral in layout.NEUTRAL.items()]
+    controls = torch.tensor([*row, limit, 0, 1], dtype=torch.float32).repeat(len(draws), 1)
+    controls[:, layout.DRAW] = torch.as_tensor(draws)
+    return controls
 
 
 def edited_checkpoint(source, target, config=None, tensors=None):

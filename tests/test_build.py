@@ -36,7 +36,7 @@ def test_other_weights_reuse_the_programs(rebuild, cpu_nano, tmp_path):
     )
     lines = []
     model = framekiln.load(rebuild(tmp_path / "bundle", tuned, progress=lines.append))
-    assert "Compiling 0 programs; 11 more are in the store" in lines
+    assert "Compiling 0 programs; 12 more are in the store" in lines
     assert all(check.passed for check in model.manifest.verification)
     assert {artifact.key for artifact in model.manifest.artifacts} < {item.key for item in cpu_nano.manifest.artifacts}
     settings = {"seed": 0, "min_frames": 4, "max_frames": 4}
@@ -126,7 +126,7 @@ def wider_window(*inputs, window=None, **options):
 def test_verification_names_a_wrong_kernel(cpu_nano, fault, failed):
     executor = cpu_nano._executor
     faulty = eager_executor(executor.plan, executor.device, executor.weight, DEFINITIONS._replace(**fault))
-    checks = verifying.compare(faulty, eager_executor(executor.plan, executor.device, executor.weight), [1])
+    checks = verifying.compare_with_eager(faulty, [1])
     assert [check.name for check in checks if not check.passed] == failed
 
 

@@ -117,6 +117,10 @@ def test_the_codec_must_suit_the_model(tmp_path):
     ("name", "parameters"),
     [
         ("OpenMOSS-Team/MOSS-TTS-Nano-100M", [117_311_232, 21_969_664]),
+        # Local stores a text embedding that it never uses, and v1.5 copies of its embeddings as heads.
+        ("MOSS-TTS-Local-Transformer", [3_060_606_464 - 155_648 * 2048]),
+        ("MOSS-TTS-Local-Transformer-v1.5", [4_550_403_584 - (151_936 + 12 * 1024) * 2560]),
+        ("Humaneness-Voice-Small", [708_814_848]),
         ("smollm2-135m-instruct", [134_515_008]),
     ],
 )
@@ -128,6 +132,7 @@ def test_random_weights_have_the_released_sizes(monkeypatch, name, parameters):
         return torch.ones(shape)
 
     monkeypatch.setattr(RandomCheckpoint, "take", take)
-    plan = prepare(name, Options(), random_weights=True).plan
+    with torch.device("cpu" if "Nano" in name else "meta"):
+        plan = prepare(name, Options(codec=None if "Nano" in name else "none"), random_weights=True).plan
     assert list(counts.values()) == parameters
     assert plan.decoder.suppress_stop or plan.defaults["stop_ids"] == []

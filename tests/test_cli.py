@@ -8,7 +8,7 @@ import soundfile
 import torch
 from support import CODEC, FIXTURES, NANO, NANO_CASES, NANO_DATA, TEXT, assert_within
 
-from framekiln.aot import verify as verifying
+from framekiln.aot import measures
 from framekiln.artifacts.errors import HubError
 from framekiln.cli import demo
 from framekiln.cli.main import main
@@ -41,7 +41,7 @@ def test_build_verify_inspect(run, cpu_bundle, tmp_path):
 
 
 def test_a_failed_verification_exits_with_one(run, cpu_bundle, monkeypatch):
-    monkeypatch.setitem(verifying.BOUNDS, "float32", 0.0)
+    monkeypatch.setitem(measures.BOUNDS, "float32", 0.0)
     assert "FAILED" in run("verify", cpu_bundle, status=1).out
 
 
@@ -67,9 +67,11 @@ def test_bench(run, built, nano_options, device):
     report = json.loads(run("bench", bundle, "--steps", 4, "--seconds", 0, "--json").out)
     modes = ["bundle", "eager"] if device == "cpu" else ["bundle", "eager + graph", "eager"]
     assert [timing["mode"] for timing in report["timings"]] == modes
-    # Three layers' and seven local steps' blocks, the heads, the norms, RoPE's frequencies and the table's offsets.
-    block = 4 * 64 * 64 + 2 * 64 * 128 + 9 * 64 + 128 + 8
-    assert round(report["weights_mb_a_step"] * 1e6) == 4 * (10 * block + (2 + 6 * 64) * 64 + 8 * 128) + 7 * 8
+    # Three layers and seven local steps, six of which look their q, k and v up; the heads, norms and table offsets.
+    block, projection = 4 * 64 * 64 + 2 * 64 * 128 + 9 * 64 + 128 + 8, 3 * 64 * 64 + 5 * 64
+    floats = 10 * block - 6 * projection + (2 + 6 * 64) * 64 + 8 * 128
+    assert round(report["weights_mb_a_step"] * 1e6) == 4 * floats + 7 * 8
+    assert set(report["batches_ms"]) == {"guided", "batch 3"}
     for timing in report["timings"]:
         assert set(timing["stages_ms"]) == {"prefill", "backbone", "frame part", "codec, first frame", "codec, a frame"}
         assert min(value for value in timing.values() if isinstance(value, float)) > 0

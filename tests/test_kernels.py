@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from support import NANO_CASES, NANO_DATA, assert_within, name_of
+from support import NANO_CASES, NANO_DATA, assert_within, controls_for, name_of
 
 from framekiln.artifacts import controls as layout
 from framekiln.kernels import attention, matvec, sampling
 
 pytest.importorskip("triton")
-from framekiln.kernels import attention_triton, matvec_triton, sampling_triton
+from framekiln.kernels import attention_triton, matmul_triton, matvec_triton, sampling_triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SAMPLERS = pytest.mark.parametrize("sample", [sampling.sample, sampling_triton.sample], ids=["definition", "triton"])
@@ -27,7 +27,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch):
     if DEVICE == "cpu":  # torch 2.11 refuses to wrap an interpreted kernel
-        for module in (attention_triton, matvec_triton, sampling_triton):
+        for module in (attention_triton, matmul_triton, matvec_triton, sampling_triton):
             monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
 
 
@@ -35,44 +35,68 @@ def random(*shape, dtype=torch.float32, scale=1.0):
     return (scale * torch.randn(shape)).to(DEVICE, dtype)
 
 
+@pytest.mark.parametrize("quantised", [False, True], ids=["float", "int8"])
 @pytest.mark.parametrize(
     ("rows", "n", "k", "norm", "bias", "residual", "activation", "dtype"),
     [
         (1, 2, 64, "layer", False, False, "none", torch.float32),
         (3, 63, 100, "layer", True, False, "gelu_tanh", torch.float32),
         (1, 40, 768, "layer", True, False, "gelu", torch.bfloat16),
-        (2, 21, 2500, "rms", False, False, "swiglu", torch.bfloat16),
+        (1, 21, 2500, "rms", False, False, "swiglu", torch.bfloat16),
         (1, 21, 4500, "layer", True, True, "swiglu", torch.float32),
-        (2, 30, 3072, None, True, True, "none", torch.float16),
-        (1, 17, 48, "rms", True, False, "silu", torch.float32),
+        (1, 30, 3072, None, True, True, "none", torch.float16),
+        (2, 17, 48, "rms", True, False, "silu", torch.float32),
+        (2, 21, 1100, "layer", True, True, "swiglu", torch.bfloat16),
+        (4, 9, 600, "rms", False, True, "none", torch.float32),
+        # These take the tensor cores. The interpreter has no bfloat16 arithmetic.
+        (3, 2, 64, "layer", False, False, "none", torch.float16),
+        (5, 63, 1100, "rms", True, False, "swiglu", torch.float16),
+        (33, 100, 600, None, True, True, "none", torch.float16),
+        (64, 70, 1536, "layer", True, False, "gelu_tanh", torch.float16),
     ],
 )
-def test_matvec(rows, n, k, norm, bias, residual, activation, dtype):
+def test_matvec(rows, n, k, norm, bias, residual, activation, dtype, quantised):
     stored = 2 * n if activation == "swiglu" else n
+    weight, scale = random(stored, k, dtype=dtype, scale=k**-0.5), None
+    if quantised:
+        weight, scale = matvec.quantise(weight, dtype)
     arguments = (
         random(rows, k) + 0.5,
-        random(stored, k, dtype=dtype, scale=k**-0.5),
+        weight,
         random(stored, dtype=dtype) if bias else None,
         random(k, dtype=dtype) if norm else None,
         random(k, dtype=dtype) if norm == "layer" else None,
         random(rows, n) if residual else None,
         1e-5,
         activation,
+        scale,
     )
-    wanted = matvec.matvec(*arguments, product=lambda x, weight: (x.double() @ weight.double().T).float())
-    assert_within(matvec_triton.matvec(*arguments), wanted, 2e-5)
+    wanted = matvec.matvec(*arguments, product=lambda x, weight, _: (x.double() @ weight.double().T).float())
+    found = matvec_triton.matvec(*arguments).float()
+    if rows > 2 and dtype != torch.float32:  # the input rounds to 11 bits, and so may the output
+        torch.testing.assert_close(found, wanted, atol=5e-3, rtol=1e-3)
+    else:
+        assert_within(found, wanted, 2e-5)
+
+
+def test_quantising_rounds_to_the_nearest_step():
+    weight = torch.cat((torch.randn(7, 50), torch.zeros(1, 50))) * torch.logspace(-3, 1, 8)[:, None]
+    steps, scale = matvec.quantise(weight, torch.float32)
+    assert ((steps * scale[:, None] - weight).abs() <= 0.5001 * scale[:, None]).all()
+    assert steps.abs().amax(1).tolist() == [127] * 7 + [0]
 
 
 @pytest.mark.parametrize(
-    ("heads", "groups", "size", "capacity", "positions", "norm", "dtype"),
+    ("heads", "groups", "size", "capacity", "positions", "norm", "rope", "dtype"),
     [
-        (4, 4, 16, 7, [0, 6], False, torch.float32),
-        (6, 2, 12, 500, [63, 64, 499], True, torch.float32),
-        (2, 1, 80, 33, [17], False, torch.float16),
-        (2, 1, 64, 2500, [0, 2499], True, torch.float32),
+        (4, 4, 16, 7, [0, 6], False, True, torch.float32),
+        (6, 2, 12, 500, [63, 64, 499], True, True, torch.float32),
+        (4, 2, 16, 34, [32, 5], True, False, torch.float32),
+        (2, 1, 80, 33, [17], False, True, torch.float16),
+        (2, 1, 64, 2500, [0, 2499], True, True, torch.float32),
     ],
 )
-def test_attention(heads, groups, size, capacity, positions, norm, dtype):
+def test_attention(heads, groups, size, capacity, positions, norm, rope, dtype):
     slots = torch.arange(len(positions), 0, -1, device=DEVICE)
     caches = [
         torch.full((len(positions) + 1, groups, capacity, size), math.nan, device=DEVICE, dtype=dtype) for _ in "kv"
@@ -81,7 +105,7 @@ def test_attention(heads, groups, size, capacity, positions, norm, dtype):
         for slot, position in zip(slots, positions, strict=True):
             cache[slot, :, :position] = random(groups, position, size)
     qkv = random(len(positions), (heads + 2 * groups) * size)
-    rest = (slots, torch.tensor(positions, device=DEVICE), random(size // 2).abs() / 10)
+    rest = (slots, torch.tensor(positions, device=DEVICE), random(size // 2).abs() / 10 if rope else None)
     norms = (random(size), random(size), 1e-6) if norm else (None, None, 0.0)
     copies = [cache.clone() for cache in caches]
 
@@ -93,20 +117,14 @@ def test_attention(heads, groups, size, capacity, positions, norm, dtype):
     torch.testing.assert_close(caches, copies, atol=bound, rtol=0, equal_nan=True)
 
 
-def controls_for(draws, limit, **settings):
-    row = [settings.get(name, neutral) for name, neutral in layout.NEUTRAL.items()]
-    controls = torch.tensor([*row, limit, 0, 0], dtype=torch.float32).repeat(len(draws), 1)
-    controls[:, layout.DRAW] = torch.as_tensor(draws)
-    return controls.to(DEVICE)
-
-
 def draw(sample, logits, draws, seen=None, limit=None, pinned=None, **settings):
     """The ids drawn from one row of logits, once for each of `draws`."""
     logits = torch.as_tensor(logits, dtype=torch.float32, device=DEVICE).repeat(len(draws), 1)
     seen = torch.zeros(logits.shape[1]) if seen is None else torch.as_tensor(seen)
-    controls = controls_for(draws, limit or logits.shape[1], **settings)
+    controls = controls_for(draws, limit or logits.shape[1], **settings).to(DEVICE)
     slots = torch.zeros(len(draws), dtype=torch.int64, device=DEVICE)
-    return sample(logits, controls, seen[None].to(DEVICE, torch.uint8), slots, None, pinned)[0].tolist()
+    pairs = torch.arange(len(draws), device=DEVICE).repeat_interleave(2).view(-1, 2)
+    return sample(logits, controls, seen[None].to(DEVICE, torch.uint8), slots, pairs, (), pinned)[0].tolist()
 
 
 def grid(count):
@@ -126,7 +144,7 @@ def fixture_rows(case):
 @pytest.mark.parametrize("case", NANO_CASES["sampler"], ids=name_of)
 def test_probabilities_match_upstream(case):
     for logits, seen, settings, wanted in fixture_rows(case):
-        controls = controls_for([0], len(logits), **settings).cpu()
+        controls = controls_for([0], len(logits), **settings)
         weights = sampling.weigh(sampling.penalise(logits[None], controls, seen[None], {}), controls, {})[0]
         assert_within(weights / weights.sum(), wanted, NANO_CASES["tolerance"]["probs_abs"])
 
@@ -153,14 +171,16 @@ def test_every_row_has_its_own_settings(size, rows):
         [size, size * 3 // 4 + 1],
     )
     columns = [torch.tensor(values, dtype=torch.float32)[torch.randint(len(values), (rows,))] for values in choices]
-    controls = torch.stack([*columns, torch.rand(rows), torch.zeros(rows)], dim=1).to(DEVICE)
+    controls = torch.stack([*columns, torch.rand(rows), 1 + torch.randint(3, (rows,)) / 2], dim=1).to(DEVICE)
     seen = torch.randint(3, (5, size + 7), dtype=torch.uint8).to(DEVICE)
+    slots, pairs = torch.randint(5, (rows,)).to(DEVICE), torch.randint(rows, (rows, 2)).to(DEVICE)
     arguments = (
         random(rows, size, scale=3),
         controls,
         seen,
-        torch.randint(5, (rows,)).to(DEVICE),
-        random(size + 1, 20),
+        slots,
+        pairs,
+        [random(size + 1, 20), random(size + 1, 70)],
     )
     found, wanted = sampling_triton.sample(*arguments), sampling.sample(*arguments)
     torch.testing.assert_close(found, wanted, atol=0, rtol=0)

@@ -8,6 +8,7 @@ from support import (
     NANO_CASES,
     NANO_DATA,
     TEXT,
+    assert_replays_equal,
     assert_within,
     name_of,
     settings_of,
@@ -82,13 +83,13 @@ def test_bfloat16_logits(built, device, case):
 @pytest.mark.parametrize("case", NANO_CASES["prompts"], ids=name_of)
 def test_prompt_rows(cpu_nano, case):
     voice = case["reference_codes"] and framekiln.Voice(NANO_DATA[case["reference_codes"]], case["prompt_text"])
-    job = cpu_nano._job(case["text"], {"voice": voice, "n_vq": case["nq"]})
+    (job,) = cpu_nano._jobs(case["text"], {"voice": voice, "n_vq": case["nq"]})
     assert torch.equal(job.next_request().rows, NANO_DATA[case["expected"]])
 
 
 def test_tokenizer(cpu_nano):
     for case in NANO_CASES["tokenizer"]:
-        assert cpu_nano._tokenizer.encode(case["text"]) == case["ids"]
+        assert cpu_nano._intake.tokenizer.encode(case["text"]) == case["ids"]
 
 
 @pytest.mark.parametrize("case", NANO_CASES["end_to_end"], ids=name_of)
@@ -174,11 +175,5 @@ def test_settings_for_each_codebook(nano):
 
 
 @pytest.mark.gpu
-def test_graph_replays_equal_direct_calls(built, nano_options):
-    from framekiln.artifacts.bundle import Bundle
-    from framekiln.runtime.loader import compiled_executor
-
-    bundle = Bundle.open(built("nano", NANO / "checkpoint", device="cuda", **nano_options))
-    models = [framekiln.Model(bundle, compiled_executor(bundle), graphs=graphs) for graphs in (True, False)]
-    replayed, direct = (model.speak(TEXT, seed=1, min_frames=150, max_frames=150).waveform for model in models)
-    assert torch.equal(replayed, direct)
+def test_a_thousand_replays_equal_direct_calls(built, nano_options):
+    assert_replays_equal(framekiln.load(built("nano", NANO / "checkpoint", device="cuda", **nano_options)))

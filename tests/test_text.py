@@ -137,7 +137,7 @@ def test_llama_variants_in_the_eager_programs(tmp_path, overrides):
     prepared, cpu = prepare(str(write_checkpoint(tmp_path, "llama", **overrides)), Options()), torch.device("cpu")
     engine = Engine(eager_executor(prepared.plan, cpu, prepared.weights.__getitem__), Graphs(cpu), [1], 1, 64)
     ids = torch.randint(270, (150, 1), generator=torch.Generator().manual_seed(0))
-    run = engine.admit(0, Settings.check(prepared.plan, {}).request(ids))
+    run = engine.admit([0], Settings.check(prepared.plan, {}).request(ids))
     assert_within(engine.advance([run], 1).logits[0][0], Reference(tmp_path).model(ids.T).logits[0, -1], 1e-3)
 
 

@@ -1,0 +1,183 @@
+"""`matvec.matvec` for a batch in half precision, on tensor cores.
+
+The input rounds to the model's dtype, as in the plain definition, and sums are float32. Every program reads all of the
+input, so a norm is a kernel of its own, and an activation's result, which only the next product reads, stays rounded.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.library import wrap_triton
+
+from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms
+from .overlap_triton import overlaps, wait_for_previous
+
+
+@triton.jit
+def _norm_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    K: tl.constexpr,
+    EPS: tl.constexpr,
+    CENTRE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK_K)
+    gain = tl.load(weight_ptr + columns, mask=columns < K, other=0.0)
+    if CENTRE:
+        shift = tl.load(bias_ptr + columns, mask=columns < K, other=0.0)
+    wait_for_previous(OVERLAP)
+    x = tl.load(x_ptr + tl.program_id(0) * K + columns, mask=columns < K, other=0.0)
+    if CENTRE:
+        x = tl.where(columns < K, x - tl.sum(x) / K, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / K + EPS) * gain.to(tl.float32)
+    if CENTRE:
+        x += shift.to(tl.float32)
+    tl.store(out_ptr + tl.program_id(0) * K + columns, x.to(out_ptr.dtype.element_ty), mask=columns < K)
+
+
+@triton.jit
+def _prefetch(weight_ptr: tl.tensor, rows: tl.tensor, K: tl.constexpr, LINES: tl.constexpr) -> None:
+    """Start the first 128-byte lines of some rows on their way into L2."""
+    columns = tl.minimum(tl.arange(0, LINES) * (1024 // weight_ptr.dtype.element_ty.primitive_bitwidth), K - 1)
+    lines = weight_ptr + rows[:, None] * K + columns[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _tile_product(
+    total: tl.tensor, weight_ptr: tl.tensor, rows: tl.tensor, at: tl.tensor, x: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    tile = tl.load(weight_ptr + rows[:, None] * K + at[None, :], mask=at[None, :] < K, other=0)
+    return tl.dot(tile.to(x.dtype), x, total)
+
+
+@triton.jit
+def _matmul_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    BATCH: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BIAS: tl.constexpr,
+    SCALE: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    LINES: tl.constexpr,
+    BLOCK_B: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    outputs = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = tl.minimum(outputs, N - 1)
+    sequences = tl.arange(0, BLOCK_B)
+    if OVERLAP and LINES > 0:
+        _prefetch(weight_ptr, rows, K, LINES)
+        if ACTIVATION == SWIGLU:
+            _prefetch(weight_ptr, rows + N, K, LINES)
+    scale, bias = output_terms(scale_ptr, bias_ptr, rows[:, None], SCALE, BIAS)
+    if ACTIVATION == SWIGLU:
+        up_scale, up_bias = output_terms(scale_ptr, bias_ptr, rows[:, None] + N, SCALE, BIAS)
+    wait_for_previous(OVERLAP)
+    offsets = sequences[None, :] * N + outputs[:, None]
+    inside = (sequences[None, :] < BATCH) & (outputs[:, None] < N)
+    if RESIDUAL:
+        residual = tl.load(residual_ptr + offsets, mask=inside, other=0.0)
+
+    total = tl.zeros((BLOCK_N, BLOCK_B), tl.float32)
+    up_total = tl.zeros((BLOCK_N, BLOCK_B), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        at = start + tl.arange(0, BLOCK_K)
+        present = (at[:, None] < K) & (sequences[None, :] < BATCH)
+        x = tl.load(x_ptr + sequences[None, :] * K + at[:, None], mask=present, other=0.0)
+        x = x.to(scale_ptr.dtype.element_ty)  # the model's dtype; without scales, this points at the weight
+        total = _tile_product(total, weight_ptr, rows, at, x, K)
+        if ACTIVATION == SWIGLU:
+            up_total = _tile_product(up_total, weight_ptr, rows + N, at, x, K)
+
+    y = activate(affine(total, scale, bias), ACTIVATION)
+    if ACTIVATION == SWIGLU:
+        y *= affine(up_total, up_scale, up_bias)
+    if RESIDUAL:
+        y += residual
+    tl.store(out_ptr + offsets, y.to(out_ptr.dtype.element_ty), mask=inside)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    lines: int  # of each row, fetched before the previous kernel ends
+
+
+def tiling(batch: int, n: int, k: int) -> Tiling:
+    """Many outputs want small programs, all resident at once. Few outputs want deep pipelines."""
+    if batch > 32:
+        return Tiling(64, 64, 4, 4, 4) if n > 4096 else Tiling(16, 128, 2, 5 if k > 4096 else 3, 8)
+    if n > 2560:
+        return Tiling(32, 128, 2, 4, 4)
+    return Tiling(16, 256, 2, 3 if batch > 16 else 6 if k > 4096 else 4, 8)
+
+
+def launch(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    residual: Tensor | None,
+    eps: float,
+    activation: str,
+    scale: Tensor | None,
+) -> Tensor:
+    (batch, k), gated = x.shape, activation == "swiglu"
+    n, half = weight.shape[0] // 2 if gated else weight.shape[0], (weight if scale is None else scale).dtype
+    if norm_weight is not None:
+        raw, x = x, torch.empty_like(x, dtype=half)
+        wrap_triton(_norm_kernel)[(batch,)](
+            raw,
+            norm_weight,
+            norm_weight if norm_bias is None else norm_bias,
+            x,
+            K=k,
+            EPS=eps,
+            CENTRE=norm_bias is not None,
+            OVERLAP=overlaps(x),
+            BLOCK_K=triton.next_power_of_2(k),
+            num_warps=4,
+        )
+    tile = tiling(batch, n, k)
+    out = torch.empty((batch, n), dtype=torch.float32 if activation == "none" else half, device=x.device)
+    wrap_triton(_matmul_kernel)[(triton.cdiv(n, tile.rows),)](
+        x,
+        weight,
+        *(weight if tensor is None else tensor for tensor in (bias, scale, residual)),
+        out,
+        BATCH=batch,
+        N=n,
+        K=k,
+        BIAS=bias is not None,
+        SCALE=scale is not None,
+        RESIDUAL=residual is not None,
+        ACTIVATION=activation_code(activation),
+        OVERLAP=overlaps(x),
+        LINES=tile.lines,
+        BLOCK_B=max(16, triton.next_power_of_2(batch)),
+        BLOCK_N=tile.rows,
+        BLOCK_K=tile.columns,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return out

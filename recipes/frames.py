@@ -1,0 +1,99 @@
+"""What the MOSS speech families share: how a frame's draws are strung together, and the codec after them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..artifacts.errors import Error
+from ..artifacts.manifest import BATCH, Call, Channel, Codec, Rows
+from . import moss_codec
+from .checkpoint import Checkpoint
+from .draft import Draft, floats
+from .programs import Adapter
+from .released import open_checkpoint
+from .stacks import Stack, head
+
+Codebooks = Annotated[int, msgspec.Meta(ge=1, le=256)]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One channel of a frame."""
+
+    weights: Mapping[str, str | Rows]  # `head`, and any adapter before it
+    limit: int  # valid ids
+    feedback: str | Rows | None  # the local input that each id leads to; None: the next draw shares this one's step
+
+
+def add_channels(
+    draft: Draft, local: Stack, entry: Sequence[Call], draws: Iterable[Draw], largest: int
+) -> tuple[Channel, ...]:
+    """The frame part: the hidden state goes through `entry`, then each draw follows a local step on the last one's id.
+
+    The first draw is the decision to stop. `largest` is the largest code that a channel can be forced to.
+    """
+    channels: list[Channel] = []
+    calls, position = [*entry, *local.step()], 0
+    for index, draw in enumerate(draws):
+        name, weights = f"channel.{index}", {**local.norm, **draw.weights}
+        if draw.feedback is not None:
+            weights["feedback"] = draw.feedback
+            if (table := local.tabulate(draft.weight(draw.feedback))) is not None:
+                weights |= draft.add_weights(name, {"feedback_qkv": table}, draft.dtype)
+        kind, prefix = ("code.head", "") if index else ("decision.head", "stop_")
+        draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, prefix)]
+        channels.append(Channel(name, len(draft.weight(weights["head"])), draw.limit, position))
+        calls = [] if draw.feedback is None else local.step(projected="feedback_qkv" in weights)
+        position += draw.feedback is not None
+    return tuple(channels)
+
+
+def adapter(draft: Draft, name: str, tensors: Mapping[str, Tensor], width: int) -> Call:
+    return draft.call(name, Adapter(), {"x": floats(BATCH, width)}, draft.add_layer(name, tensors))
+
+
+def add_backbone(draft: Draft, embed: Call, backbone: Stack) -> None:
+    draft.routines["prefill"] = [embed, *backbone.prefill()]
+    draft.routines["backbone"] = [embed, *backbone.step(), backbone.finish()]
+
+
+def codebook_sizes(checkpoint: Checkpoint, sizes: list[int], count: int, pad: int) -> list[int]:
+    if len(sizes) != count or max(sizes) != pad:
+        raise checkpoint.unsupported("there must be n_vq codebook sizes, the largest equal to the pad code")
+    return sizes
+
+
+def special_ids(checkpoint: Checkpoint, config: object, slot_id: int, vocabulary: int) -> dict[str, int]:
+    """The ids that prompts are made of, by the config's own names less `_token_id`."""
+    names = ("im_start", "im_end", "audio_start", "audio_end", "audio_user_slot")
+    ids = {name: getattr(config, f"{name}_token_id") for name in names} | {"audio_assistant_slot": slot_id}
+    if max(ids.values()) >= vocabulary:
+        raise checkpoint.unsupported("a special token id lies beyond vocab_size")
+    return ids
+
+
+def with_zeros(table: Tensor, rows: int) -> Tensor:
+    """A table lengthened to `rows` with zeros, so that the codes beyond its own add nothing."""
+    return F.pad(table, (0, 0, 0, rows - len(table)))
+
+
+def finish(checkpoint: Checkpoint, draft: Draft, *skipped: str) -> None:
+    """A frame-only build lists the tensors that it leaves; a whole one refuses any but the `skipped` patterns."""
+    if draft.options.only_frame:
+        draft.unused += checkpoint.untaken()
+    else:
+        checkpoint.finish(*skipped)
+
+
+def add_codec(checkpoint: Checkpoint, draft: Draft, own: str | None, codebooks: int, size: int) -> Codec | None:
+    """The codec that the build names, or else the model's `own`. A frame-only build has none unless it names one."""
+    name = draft.options.codec or ("none" if draft.options.only_frame else own)
+    if name is None:
+        raise Error(f"{checkpoint.name} does not name its codec. Give --codec MODEL, or --codec none for codes only.")
+    if name == "none":
+        return None
+    return moss_codec.add_codec(open_checkpoint(name, random_weights=checkpoint.source is None), draft, codebooks, size)

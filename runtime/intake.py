@@ -1,0 +1,177 @@
+"""What a caller passes, checked and turned into jobs. Whatever can be refused is refused here, before any work."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..artifacts.bundle import Bundle
+from ..artifacts.errors import Error, check_count, unknown
+from ..artifacts.manifest import Decoder, Prompt
+from .audio import Clip
+from .chat import ChatPrompts
+from .chunking import is_speakable, pause_after, split_text
+from .jobs import Branches, Job
+from .prompts import BUILDERS, FIELDS, Script, SpeechPrompts, read_fields
+from .settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
+from .tokenizer import open_tokenizer
+from .voice import Voice, is_saved_voice
+
+Encode = Callable[[Clip], Voice]
+PLAIN = "Speak in a plain, neutral voice."  # the neutral branch's instruction, unless the caller gives another
+_MOST_CANDIDATES = 1024
+
+
+class Intake:
+    def __init__(self, bundle: Bundle, prompt: Prompt) -> None:
+        self._plan = plan = bundle.manifest.plan
+        path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
+        self.tokenizer = open_tokenizer(prompt, path, plan.decoder.columns[0])
+        self._builder: SpeechPrompts | ChatPrompts
+        if plan.decoder.frames is None:
+            self._builder, self._valid = ChatPrompts(prompt, self.tokenizer), TOKEN_SETTINGS
+        elif prompt.builder in BUILDERS:
+            self._builder, self._valid = BUILDERS[prompt.builder](plan.decoder, prompt, self.tokenizer), FRAME_SETTINGS
+        else:
+            raise Error(f"This bundle has {prompt.builder} prompts, which this framekiln lacks. Upgrade it.")
+
+    def jobs(self, prompt: object, given: Mapping[str, Any], encode: Encode) -> list[Job]:
+        """One job for each of the `n` candidates."""
+        settings = Settings.check(self._plan, given, (*self._valid, *self._builder.settings))
+        count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
+        if not isinstance(prompt, str):
+            job = self._rows_job(prompt, settings, given)
+        elif isinstance(self._builder, ChatPrompts):
+            rows = self._builder.rows(check_text("The text", prompt), given.get("system"), given.get("chat"))
+            job = Job(settings, [[rows]])
+        else:
+            job = self._speech_job(self._builder, check_text("The text", prompt), settings, encode)
+        for branches in job.prompts:
+            for rows in branches:
+                check_length(settings.decoder, rows)
+        return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
+
+    def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, Any]) -> Job:
+        if unused := [name for name in self._builder.settings if given.get(name) is not None]:
+            raise Error(f"{unused[0]} applies to a text prompt, and this prompt is already rows. Leave it out.")
+        branches = [check_rows(settings.decoder, prompt)]
+        if settings.guided:
+            if not isinstance(neutral := given.get("neutral"), Tensor):
+                raise Error("Guiding prompt rows needs `neutral`, a second tensor of prompt rows.")
+            branches.append(check_rows(settings.decoder, neutral))
+        return Job(settings, [_distinct(branches)])
+
+    def _speech_job(self, builder: SpeechPrompts, text: str, settings: Settings, encode: Encode) -> Job:
+        """All chunks have the same voice; if none is given, the first chunk is the others' reference."""
+        if not is_speakable(text):
+            raise Error("The text has nothing to say. Give at least one letter or digit.")
+        given, decoder, used = settings.given, settings.decoder, settings.depth - 1
+        chunks = split_text(text, lambda piece: len(self.tokenizer.encode(piece)), given["max_text_tokens"])
+        fields = read_fields(given)
+        if len(chunks) > 1 and "frames" in fields:
+            raise Error("A duration cannot be shared out among chunks of text. Set max_text_tokens to 0.")
+        voices = resolve_voices(given.get("voice"), given.get("transcript"), encode)
+        for voice in voices:
+            voice.check(self._plan.codec, used, decoder.columns[1] - 1)
+        codes, transcript = [voice.codes[:, :used].cpu() for voice in voices], voices[0].transcript if voices else None
+        base = Script("", codes, None, fields) if transcript is None else Script(transcript, (), codes[0], fields)
+        neutral = _neutral(builder, settings, base.text, len(chunks))
+
+        def branches(chunk: int, reference: Tensor | None = None) -> Branches:
+            references = base.references if reference is None else [reference]
+            script = replace(base, text=base.text + chunks[chunk], references=references)
+            return [builder.rows(script)] if neutral is None else [builder.rows(script), neutral(script)]
+
+        prompts = [branches(chunk) for chunk in range(len(chunks))]
+        if len(chunks) == 1:
+            prompts = [_distinct(prompts[0])]
+        pauses = [pause_after(chunk) for chunk in chunks[:-1]]
+        return Job(settings, prompts, prefix=base.prefix, pauses=pauses, in_voice=None if voices else branches)
+
+
+def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int) -> Callable[[Script], Tensor] | None:
+    """How to get the neutral branch's rows from the conditional script. `lead` is the transcript before its text."""
+    if not settings.guided:
+        return None
+    neutral = settings.given.get("neutral")
+    if neutral is None and "instruction" not in builder.settings:
+        raise Error("This model has no instruction for guidance to strengthen. Give `neutral`, a second prompt.")
+    if neutral is None or isinstance(neutral, Mapping):
+        changes = {"instruction": PLAIN} if neutral is None else neutral
+        allowed = [name for name in FIELDS if name in builder.settings]
+        if stray := [name for name in changes if name not in allowed]:
+            raise unknown("prompt field in neutral:", stray[0], allowed)
+        fields = read_fields({**settings.given, **changes})
+        return lambda script: builder.rows(replace(script, fields=fields))
+    if chunks > 1:
+        raise Error("A neutral text or tensor cannot follow a text that is cut into chunks. Set max_text_tokens to 0.")
+    if isinstance(neutral, str):
+        text, fields = lead + check_text("neutral", neutral), read_fields({**settings.given, "instruction": None})
+        return lambda script: builder.rows(replace(script, text=text, fields=fields))
+    return lambda _: check_rows(settings.decoder, neutral)
+
+
+def _distinct(branches: Branches) -> Branches:
+    """Guidance between equal prompts changes nothing, so it need not run."""
+    return branches[:1] if torch.equal(branches[0], branches[-1]) else branches
+
+
+def resolve_voices(voice: Any, transcript: object, encode: Encode) -> list[Voice]:
+    """Voices to clone, or one with a transcript to continue. Each is given as a clip, a `Voice` or its file."""
+    voices = []
+    for item in voice if isinstance(voice, list) else [] if voice is None else [voice]:
+        if isinstance(item, str | os.PathLike) and is_saved_voice(item):
+            item = Voice.load(item)
+        voices.append(item if isinstance(item, Voice) else encode(item))
+    if transcript is not None:
+        if not voices:
+            raise Error("A transcript says what a voice clip says, and there is no clip. Give a voice too.")
+        voices[0] = replace(voices[0], transcript=check_text("The transcript", transcript))
+    if len(voices) > 1 and any(voice.transcript is not None for voice in voices):
+        raise Error("A voice with a transcript is continued, and only one can be. Give one voice, or no transcripts.")
+    return voices
+
+
+def check_text(what: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise Error(f"{what} must be a string, not {type(text).__name__}.")
+    if not text.strip():
+        raise Error(f"{what} is empty. Give at least one word.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"{what} is not valid Unicode at character {error.start}. Pass it as UTF-8.") from error
+    return text
+
+
+def check_rows(decoder: Decoder, prompt: object) -> Tensor:
+    """Return a prompt tensor as [rows, columns] on the host."""
+    columns = len(decoder.columns)
+    wanted = f"[rows, {columns}]" if decoder.frames else "[tokens]"
+    if not isinstance(prompt, Tensor) or prompt.dtype != torch.int64:
+        found = getattr(prompt, "dtype", type(prompt).__name__)
+        raise Error(f"A prompt is text or an int64 tensor {wanted}, not {found}.")
+    rows = prompt.cpu()[:, None] if prompt.dim() == 1 else prompt.cpu()
+    if rows.dim() != 2 or rows.shape[1] != columns:
+        raise Error(f"A prompt tensor must have the shape {wanted}, not {list(prompt.shape)}.")
+    outside = ((rows < 0) | (rows >= torch.tensor(decoder.columns))).nonzero()
+    if len(outside):
+        row, column = outside[0].tolist()
+        raise Error(
+            f"Prompt row {row} holds {rows[row, column]}, outside 0 to {decoder.columns[column] - 1}. Correct it."
+        )
+    return rows
+
+
+def check_length(decoder: Decoder, rows: Tensor) -> None:
+    if not len(rows):
+        raise Error("The prompt is empty. Give at least one token.")
+    if len(rows) > decoder.context:
+        what = "the text or the voice clip" if decoder.frames else "it"
+        raise Error(
+            f"The prompt has {len(rows)} rows, more than this bundle's context of {decoder.context}. "
+            f"Shorten {what}, or rebuild with a larger --context."
+        )
