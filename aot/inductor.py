@@ -3,8 +3,13 @@
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
@@ -61,8 +66,29 @@ def environment(device_type: str) -> dict[str, str]:
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 
-    exported = export(program, batch, for_inductor(device.type), device)
-    aoti_compile_and_package(exported, package_path=str(output), inductor_configs=dict(_OPTIONS))
+    with assembly_writes_nothing():
+        exported = export(program, batch, for_inductor(device.type), device)
+        aoti_compile_and_package(exported, package_path=str(output), inductor_configs=dict(_OPTIONS))
+
+
+@contextmanager
+def assembly_writes_nothing() -> Iterator[None]:
+    """Tell torch's analysis of Triton kernels that our inline assembly, which only waits and prefetches, is harmless.
+
+    Otherwise it takes such a kernel to write every input, and the compiled code copies the weights at each call.
+    """
+    from torch._higher_order_ops import triton_kernel_wrap as analysis
+
+    parse = analysis.ttir_to_functions
+
+    def parse_as_pure(*arguments: Any) -> Any:
+        functions = parse(*arguments)
+        for ops in (ops for function in functions.values() for ops in function.values()):
+            ops[:] = [replace(op, is_pure=True) if op.name == "tt.elementwise_inline_asm" else op for op in ops]
+        return functions
+
+    with mock.patch.object(analysis, "ttir_to_functions", parse_as_pure):
+        yield
 
 
 def _compiler_version() -> str:

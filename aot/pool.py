@@ -18,6 +18,7 @@ from ..artifacts.errors import Error
 from . import inductor
 from .worker import Job
 
+MOST_WORKERS = 12
 _WORKER_MEMORY = 2 * 2**30
 
 
@@ -70,7 +71,7 @@ def compile_all(jobs: Mapping[str, Job], device_type: str) -> Generator[str, Non
     """Yield each job's name as it finishes. The first failure stops the rest."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    count = min(len(jobs), cores, max(1, memory // _WORKER_MEMORY), 12)
+    count = min(len(jobs), cores, max(1, memory // _WORKER_MEMORY), MOST_WORKERS)
     waiting = deque(jobs.items())
     with ExitStack() as stack:
         scratch = Path(
