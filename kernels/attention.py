@@ -88,16 +88,17 @@ def attend(
     if window is not None:
         held = last - (last - held) % capacity
     written = forms.stored((held >= 0) & (held <= last))
-    age = at[:, :, None].int() - forms.stored(held.int())[:, None, :]
+    # The query heads that share a KV head go through as further rows.
+    shared = heads // groups
+    asking = positions[:, None] + torch.arange(rows * shared, device=qkv.device) // shared
+    age = asking[:, :, None].int() - forms.stored(held.int())[:, None, :]
     visible = written[:, None, :] & (age >= 0)
     if window is not None:
         visible = visible & (age < window.int())
 
     k = forms.gather(keys, slots, span)
     v = torch.where(written[:, None, :, None], forms.gather(values, slots, span), 0.0)
-    shared = heads // groups  # query heads that read one KV head
     q = (q * size**-0.5).view(batch, rows, groups, shared, size).transpose(1, 2).flatten(2, 3)
-    scores = forms.product(q, k.transpose(2, 3)).view(batch, groups, rows, shared, span)
-    weights = torch.where(forms.stored(visible)[:, None, :, None, :], scores, -torch.inf).softmax(-1)
-    mixed = forms.product(weights.flatten(2, 3), v).view(batch, groups, rows, shared * size)
+    scores = torch.where(forms.stored(visible)[:, None], forms.product(q, k.transpose(2, 3)), -torch.inf)
+    mixed = forms.product(scores.softmax(-1), v).view(batch, groups, rows, shared * size)
     return mixed.transpose(1, 2).reshape(batch * rows, heads * size)
