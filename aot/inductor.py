@@ -1,7 +1,6 @@
 """The AOTInductor back end."""
 
 import os
-import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,7 +65,7 @@ def environment(device_type: str) -> dict[str, str]:
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 
-    with assembly_writes_nothing():
+    with assembly_writes_nothing() if device.type == "cuda" else _whole_vector_moves():
         exported = export(program, batch, for_inductor(device.type), device)
         aoti_compile_and_package(exported, package_path=str(output), inductor_configs=dict(_OPTIONS))
 
@@ -91,10 +90,30 @@ def assembly_writes_nothing() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _whole_vector_moves() -> Iterator[None]:
+    """Have GCC copy 32 bytes in one move, where it takes the option.
+
+    torch loads integer vectors through memcpy. Copied in halves and read back whole, every load stalls, and int8
+    weights run slower than float32 ones.
+    """
+    from torch._inductor import cpp_builder
+
+    flags, own = ["mmove-max=256", "mstore-max=256"], cpp_builder._get_os_related_cpp_cflags
+    probe = [_compiler(), *(f"-{flag}" for flag in flags), "-fsyntax-only", "-xc++", os.devnull]
+    extra = [] if subprocess.run(probe, capture_output=True).returncode else flags
+    with mock.patch.object(cpp_builder, "_get_os_related_cpp_cflags", lambda *arguments: own(*arguments) + extra):
+        yield
+
+
+def _compiler() -> str:
+    return os.environ.get("CXX", "clang++" if os.uname().sysname == "Darwin" else "g++")
+
+
 def _compiler_version() -> str:
-    name = os.environ.get("CXX", "clang++" if os.uname().sysname == "Darwin" else "g++")
+    name = _compiler()
     try:
-        answer = subprocess.run([shutil.which(name) or name, "--version"], capture_output=True, text=True, check=True)
+        answer = subprocess.run([name, "--version"], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
         raise Error(
             f"Building needs a C++ compiler, and {name} does not run here. Install one (apt install g++), "

@@ -27,11 +27,16 @@ def gather(cache: Tensor, slots: Tensor, span: int) -> Tensor:
     ).float()
 
 
+def mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """Attention proper, for queries that are already scaled. `visible` is bool [batch, 1, queries, keys]."""
+    return torch.where(visible, q @ k.transpose(2, 3), -torch.inf).softmax(-1) @ v
+
+
 class Forms(NamedTuple):
     """Steps that a back end may spell its own way, without changing what they compute."""
 
     gather: Callable[[Tensor, Tensor, int], Tensor] = gather
-    product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
+    mix: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = mix
     stored: Callable[[Tensor], Tensor] = lambda x: x
 
 
@@ -99,6 +104,5 @@ def attend(
     k = forms.gather(keys, slots, span)
     v = torch.where(written[:, None, :, None], forms.gather(values, slots, span), 0.0)
     q = (q * size**-0.5).view(batch, rows, groups, shared, size).transpose(1, 2).flatten(2, 3)
-    scores = torch.where(forms.stored(visible)[:, None], forms.product(q, k.transpose(2, 3)), -torch.inf)
-    mixed = forms.product(scores.softmax(-1), v).view(batch, groups, rows, shared * size)
+    mixed = forms.mix(q, k, v, visible[:, None]).reshape(batch, groups, rows, shared * size)
     return mixed.transpose(1, 2).reshape(batch * rows, heads * size)

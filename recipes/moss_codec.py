@@ -25,7 +25,6 @@ from .programs import Project, Quantize, WindowBlock
 from .stacks import embedding
 
 MODEL_TYPES = ("moss-audio-tokenizer", "speech_tokenizer")
-MAX_CHUNK = 8
 _TOKENS = {"count": Dimension(typical=64, most=2**15)}
 _LONGEST_RING = 2**15
 
@@ -69,6 +68,12 @@ class _Config(msgspec.Struct):
     causal_transformer_context_duration: Positive = 10.0
     number_channels: Count = 1
     enable_channel_interleave: bool = True
+
+    @property
+    def max_chunk(self) -> int:
+        """Frames a call. A deep codec's call costs much the same at any length, so it takes more at once."""
+        layers = sum(stage.num_layers for stage in self.decoder_kwargs if isinstance(stage, _Stage))
+        return 16 if layers > 24 else 8
 
 
 @dataclass
@@ -128,7 +133,7 @@ def add_codec(checkpoint: Checkpoint, draft: Draft, codebooks: int, codebook_siz
         hop=config.downsample_rate,
         codebooks=codebooks,
         codebook_size=codebook_size,
-        max_chunk=MAX_CHUNK,
+        max_chunk=config.max_chunk,
         window=max(windows),
     )
 
@@ -159,11 +164,11 @@ def _add_side(
         window = round(float(tokens * config.sampling_rate / config.downsample_rate) * seconds)
         if module.input_dimension != width or not module.causal:
             raise checkpoint.unsupported(f"{prefix} must be causal and take a width of {width}")
-        if not 1 <= window <= _LONGEST_RING - MAX_CHUNK * tokens:
+        if not 1 <= window <= _LONGEST_RING - config.max_chunk * tokens:
             raise checkpoint.unsupported(f"{prefix} has an attention window of {window} tokens")
         joint.project(_projection(checkpoint, f"{prefix}.input_proj.weight", module.d_model, module.input_dimension))
         calls.append(_project(draft, f"codec.{prefix}.joint", joint.matrix()))
-        calls += _stage(checkpoint, draft, prefix, module, int(tokens), window)
+        calls += _stage(checkpoint, draft, prefix, module, int(tokens), window, config.max_chunk)
         joint, width = _Joint(module.d_model), Fraction(module.output_dimension)
         joint.project(_projection(checkpoint, f"{prefix}.output_proj.weight", module.output_dimension, module.d_model))
         longest = max(longest, -(-window // int(tokens)))
@@ -186,13 +191,15 @@ def _project(draft: Draft, scope: str, weight: Tensor, bias: Tensor | None = Non
     return draft.call("codec.project", Project(), inputs, weights, dimensions=sizes, width=weight.shape[1])
 
 
-def _stage(checkpoint: Checkpoint, draft: Draft, prefix: str, stage: _Stage, tokens: int, window: int) -> list[Call]:
+def _stage(
+    checkpoint: Checkpoint, draft: Draft, prefix: str, stage: _Stage, tokens: int, window: int, chunk: int
+) -> list[Call]:
     width, heads = stage.d_model, stage.num_heads
     size = check_heads(checkpoint, width, heads)
     constants = {"frequencies": rope_frequencies(stage.max_period, size), "clock": torch.tensor([tokens, window])}
     shared = draft.add_weights(f"codec.{prefix}", constants)
     # The ring is written before it is read, so it holds the first query's whole window and the rest of the chunk.
-    capacity = window - 1 + MAX_CHUNK * tokens
+    capacity = window - 1 + chunk * tokens
     ring = floats("slots", heads, "capacity", size)
     inputs = {"x": floats("count", width), "slots": ids(1), "positions": ids(1), "keys": ring, "values": ring}
     sizes = _TOKENS | SLOTS | {"capacity": Dimension(1200, _LONGEST_RING)}

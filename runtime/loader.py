@@ -29,13 +29,13 @@ def weight_reader(bundle: Bundle, device: torch.device) -> Callable[[str], Tenso
     """Weights are read when a routine first binds them, so an encoder that is never used takes no memory."""
     path = bundle.file(WEIGHTS, checksum=False)  # hashing gigabytes is left to `verify`
     try:
-        file = safe_open(path, "pt", backend="pread" if device.type == "cpu" else "mmap")
+        file = safe_open(path, "pt", backend="pread")  # a mapping would stay resident, as a second copy
     except (SafetensorError, OSError) as error:
         raise Error(f"{path} is damaged ({error}). Copy the bundle again, or rebuild it.") from error
 
     def read(name: str) -> Tensor:
         try:
-            return file.get_tensor(name).to(device, copy=True)  # a copy is aligned; a view of the file may not be
+            return file.get_tensor(name).to(device, copy=True)  # torch's own memory is aligned; the reader's may not be
         except SafetensorError as error:
             raise Error(f"{path} lacks the tensor {name}. Copy the bundle again, or rebuild it.") from error
         except torch.OutOfMemoryError as error:

@@ -1,5 +1,6 @@
 """Built MOSS-TTS-Local and v1.5 bundles against what upstream's code computes."""
 
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,9 +88,14 @@ def bundle(built, codecs, device):
     return build
 
 
+@pytest.fixture(scope="session")
+def loaded(bundle):
+    return functools.cache(lambda name: framekiln.load(bundle(name)))
+
+
 @pytest.fixture
-def model(bundle, name):
-    return framekiln.load(bundle(name))
+def model(loaded, name):
+    return loaded(name)
 
 
 @cases("greedy")
@@ -253,7 +259,6 @@ def test_command_line(bundle, tmp_path, capsys):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["o-1.wav", "o-2.wav"]
 
 
-@pytest.mark.gpu
 @EACH_FAMILY
 def test_a_thousand_replays_equal_direct_calls(model):
     if model.device.type != "cuda":
