@@ -6,6 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .aot.bench import bench
     from .aot.build import build
+    from .aot.diff import diff
+    from .aot.matrix import build_all
+    from .aot.rebind import rebind
     from .aot.verify import verify
     from .artifacts.bundle import inspect
     from .artifacts.errors import Error
@@ -15,7 +18,22 @@ if TYPE_CHECKING:
     from .runtime.voice import Voice
 
 __version__ = "0.1.0"
-__all__ = ["Audio", "Error", "FrameSampler", "Model", "Output", "Voice", "bench", "build", "inspect", "load", "verify"]
+__all__ = [
+    "Audio",
+    "Error",
+    "FrameSampler",
+    "Model",
+    "Output",
+    "Voice",
+    "bench",
+    "build",
+    "build_all",
+    "diff",
+    "inspect",
+    "load",
+    "rebind",
+    "verify",
+]
 
 # Names resolve on first use, so that running a bundle never imports the build side.
 _MODULES = {
@@ -27,8 +45,11 @@ _MODULES = {
     "Voice": "runtime.voice",
     "bench": "aot.bench",
     "build": "aot.build",
+    "build_all": "aot.matrix",
+    "diff": "aot.diff",
     "inspect": "artifacts.bundle",
     "load": "runtime.model",
+    "rebind": "aot.rebind",
     "verify": "aot.verify",
 }
 

@@ -5,12 +5,11 @@ import platform
 import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,16 +17,16 @@ import torch
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import Plan
-from ..artifacts.target import fitting_device
 from ..runtime.codec import CodecRunner
 from ..runtime.engine import Engine, Run
 from ..runtime.executor import Executor
 from ..runtime.graphs import Graphs
-from ..runtime.loader import compiled_executor, weight_reader
+from ..runtime.loader import choose_build, compiled_executor, weight_reader
 from ..runtime.loops import POLL, not_finite
 from ..runtime.model import Model
 from ..runtime.settings import Settings
 from ..runtime.slots import Request
+from ..runtime.variants import Variants
 from . import machine
 from .eager import eager_executor
 from .first_output import TEXT, first_output, sample_voice
@@ -87,18 +86,19 @@ def bench(
     report, opened = progress or (lambda _: None), Bundle.open(bundle)
     plan = opened.manifest.plan
     work = _workload(plan, steps, rows, seconds)
-    place, batches = fitting_device(opened.manifest.target, device), opened.manifest.batches
+    build, place = choose_build(opened, device)
+    variants, batches = Variants.of(opened, build), build.batches
     report("Measuring memory bandwidth and a cold start")
-    bandwidth, cold = machine.bandwidth(place), _cold_start(opened.root, place) if plan.decoder.backbone else None
+    bandwidth, cold = machine.bandwidth(place), _cold_start(opened, place) if plan.decoder.backbone else None
     modes = ["bundle", "eager + graph", "eager"] if place.type == "cuda" else ["bundle", "eager"]
     timings = []
     for mode in modes if baselines else modes[:1]:
         report(f"Timing: {mode}")
         machine.reset_peak_memory(place)
         if mode == "bundle":
-            executor = compiled_executor(opened, place)
+            executor = compiled_executor(opened, build, place)
         else:
-            executor = eager_executor(plan, place, weight_reader(opened, place))
+            executor = eager_executor(plan, place, weight_reader(opened, place), variants=variants)
         model = Model(opened, executor, slots=1, graphs=mode != "eager")
         real_time, first = _time_requests(model, work)
         memory = machine.peak_memory(place) / 1e6, model.resident_bytes / 1e6
@@ -106,7 +106,8 @@ def bench(
         with executor.active():
             step, stages = _time_stages(executor, executor.graphs(mode != "eager"), batches[0], work)
             if mode == "bundle":
-                larger, traffic = _time_batches(executor, batches, work), _weight_bytes(executor)
+                larger = _time_batches(executor, sorted({*batches} - {1}), work, guided=bool(plan.decoder.frames))
+                traffic = _weight_bytes(executor)
         timings.append(Timing(mode, step, real_time, first, stages, *memory, traffic["step"] * 1e3 / step / bandwidth))
         del executor
     return Report(
@@ -151,9 +152,11 @@ def _draws_stage(plan: Plan) -> str:
     return "frame part" if plan.decoder.frames else "head"
 
 
-def _cold_start(root: Path, device: torch.device) -> float:
+def _cold_start(bundle: Bundle, device: torch.device) -> float:
+    for name in bundle.manifest.files if bundle.repository else ():
+        bundle.file(name, quick=True)  # downloading is no part of it
     command, environment = module_command("first_output")
-    done = subprocess.run([*command, str(root), str(device)], env=environment, capture_output=True, text=True)
+    done = subprocess.run([*command, str(bundle.root), str(device)], env=environment, capture_output=True, text=True)
     if done.returncode:
         raise Error(f"The bundle did not run in a new process: {done.stderr.strip().rpartition(chr(10))[2]}")
     return float(done.stdout.split()[-1])
@@ -192,18 +195,24 @@ def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | 
     return _median_ms(speak, model.device, work.seconds) / 1e3 / spoken[0], first
 
 
-def _request(plan: Plan, work: Workload, *, guided: bool = False) -> Request:
-    generator, columns = torch.Generator().manual_seed(0), plan.decoder.columns
+def _request(executor: Executor, work: Workload, *, guided: bool = False) -> Request:
+    generator, columns = torch.Generator().manual_seed(0), executor.plan.decoder.columns
     prompts = [
         torch.stack([torch.randint(size, (work.rows,), generator=generator) for size in columns], dim=1)
         for _ in range(1 + guided)
     ]
-    settings = Settings.check(plan, {"seed": 0, "guidance": 2.0} if guided else {"seed": 0})
+    settings = Settings.check(executor.plan, {"seed": 0} | ({"guidance": 2} if guided else {}), None, executor.variants)
     return replace(settings, max_steps=work.steps, min_steps=work.steps, stop_ids=frozenset()).request(*prompts)
 
 
 def _engine(executor: Executor, graphs: Graphs, batch: int) -> Engine:
-    engine = Engine(executor, graphs, [batch], batch, 512 if executor.plan.decoder.backbone else None)
+    engine = Engine(
+        executor,
+        graphs,
+        replace(executor.variants, batches=[batch]),
+        batch,
+        512 if executor.plan.decoder.backbone else None,
+    )
     engine.slots.hidden.normal_()
     return engine
 
@@ -224,13 +233,20 @@ def _time_step(engine: Engine, requests: list[Request], work: Workload) -> float
     return _median_ms(finish, engine.slots.hidden.device, work.seconds, admit) / work.steps
 
 
-def _time_batches(executor: Executor, batches: tuple[int, ...], work: Workload) -> dict[str, float]:
+def step_times(executor: Executor, seconds: float) -> dict[str, float]:
+    """The ms of a step with each bucket full, on the benchmark's own workload but for fewer steps."""
+    work = _workload(executor.plan, min(32, executor.plan.decoder.context // 2), None, seconds)
+    with executor.active():
+        return _time_batches(executor, executor.variants.batches, work, guided=False)
+
+
+def _time_batches(executor: Executor, batches: Iterable[int], work: Workload, *, guided: bool) -> dict[str, float]:
     times: dict[str, float] = {}
-    for batch in (batch for batch in batches if batch > 1):
+    for batch in batches:
         engine = _engine(executor, executor.graphs(), batch)
-        if executor.plan.decoder.frames and not times:
-            times["guided"] = _time_step(engine, [_request(executor.plan, work, guided=True)], work)
-        times[f"batch {batch}"] = _time_step(engine, [_request(executor.plan, work)] * batch, work)
+        if guided and not times:
+            times["guided"] = _time_step(engine, [_request(executor, work, guided=True)], work)
+        times[f"batch {batch}"] = _time_step(engine, [_request(executor, work)] * batch, work)
     return times
 
 
@@ -238,14 +254,14 @@ def _time_stages(executor: Executor, graphs: Graphs, batch: int, work: Workload)
     """The time of a whole step, and of each stage by itself."""
     plan, generator = executor.plan, torch.Generator().manual_seed(0)
     median = partial(_median_ms, device=executor.device, seconds=work.seconds / 2)
-    engine, request = _engine(executor, graphs, batch), _request(plan, work)
+    engine, request = _engine(executor, graphs, batch), _request(executor, work)
 
     def each(stage: Callable[[], object]) -> float:
         replay, calls = graphs.capture(stage), 20 if graphs.enabled else 1
         return median(lambda _: [replay() for _ in range(calls)]) / calls
 
     whole, prefill = _time_step(engine, [request], work), median(lambda _: engine.admit([0], request))
-    step = engine.steps[batch]
+    step = engine.step_for([engine.admit([0], request)])
     row, positions, controls = engine.slots.gather(step.batch)
     hidden = partial(step.hidden, row, positions, work.rows)
     stages = {"prefill": prefill, "backbone": each(hidden)} if plan.decoder.backbone else {}

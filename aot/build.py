@@ -1,194 +1,177 @@
-"""The build: read the checkpoint, compile its programs, write the bundle, and check it before it takes its name."""
+"""The build: read a checkpoint or a bundle, compile what is missing, and write a checked bundle."""
 
-import os
+import math
 import re
-import shutil
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 import msgspec
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from .. import __version__
-from ..artifacts import controls
 from ..artifacts.atomic import new_folder
-from ..artifacts.bundle import WEIGHTS, Bundle, check_replaceable, describe_file, write_manifest
-from ..artifacts.errors import Error, check_count, unknown
-from ..artifacts.keys import artifact_key
-from ..artifacts.manifest import FORMAT, Artifact, Check, DType, File, Manifest, Plan, Target
-from ..artifacts.store import Store
+from ..artifacts.bundle import Bundle, check_replaceable
+from ..artifacts.errors import Error, check_count
+from ..artifacts.manifest import Build, Plan
 from ..artifacts.target import resolve_device, this_machine
-from ..recipes.draft import Options
 from ..recipes.families import Prepared, prepare
-from ..runtime.executor import Executor
-from ..runtime.loader import compiled_executor
-from ..runtime.tokenizer import open_tokenizer
-from . import inductor
-from .check_decoder import check_quantisation
-from .eager import eager_executor
-from .pool import compile_all
-from .verify import compare_with_eager, require_passed
-from .worker import Job
+from . import machine
+from .assembly import Assembly, new_manifest
+from .backends import BACKENDS, DEFAULT
+from .compiling import Progress, Task, obtain, plan_build, tasks_of
+from .order import Device, Location, Order
 
-Progress = Callable[[str], None]
-_DTYPES = ("float32", "bfloat16", "float16")
+Placed = list[tuple[Build, torch.device]]
 
 
 def build(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str],
+    model: Location,
+    output: Location,
     *,
-    codec: str | os.PathLike[str] | None = None,
-    device: str | torch.device | None = None,
+    codec: Location | None = None,
+    device: Device | Iterable[Device] | None = None,
     dtype: str | torch.dtype | None = None,
-    backend: str = inductor.NAME,
+    backend: str | None = None,
     batch: int | Iterable[int] | None = None,
     context: int | None = None,
-    pin: Mapping[str, float] | None = None,
+    pin: Mapping[str, float] | Iterable[Mapping[str, float]] | None = None,
     quantize: str | None = None,
     only: str | None = None,
     random_weights: bool = False,
+    jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Build `model`, a hub id or a folder, into the bundle `output`. On any failure `output` stays as it was.
 
-    The device defaults to a GPU if there is one, and the dtype to bfloat16 on a GPU and float32 on a CPU.
-    `progress` is called with a line of text at each step.
+    The device defaults to a GPU if there is one, and the dtype to bfloat16 on a GPU and float32 on a CPU. A list of
+    `pin` dictionaries gives a sampling variant for each, and an empty one pins nothing. If `model` is a bundle, the
+    output is that bundle with these devices, buckets and variants added. `jobs` is the number of compilers at a
+    time. `progress` is called with a line of text at each step.
     """
-    report, output = progress or (lambda _: None), Path(output)
-    for what, value, valid in (
-        ("back end", backend, inductor.NAME),
-        ("quantize", quantize, "int8"),
-        ("only", only, "frame"),
-    ):
-        if value not in (None, valid):
-            raise unknown(what, value, [valid])
-    place = resolve_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    sizes = batch if isinstance(batch, Iterable) else [] if batch is None else [batch]
-    batches = tuple(sorted({check_count("Each batch size", size, 1, 64) for size in sizes}))
-    options = Options(
-        dtype=_dtype(dtype, place),
-        context=None if context is None else check_count("context", context, 2),
-        codec=None if codec is None else os.fspath(codec),
-        pinned=_pins(pin or {}),
-        quantize="int8" if quantize else None,
-        only_frame=only is not None,
+    shape = {"batch": batch, "context": context, "pin": pin, "quantize": quantize, "only": only}
+    order = Order.check(
+        model, output, codec=codec, device=device, dtype=dtype, backend=backend, random_weights=random_weights, **shape
     )
-    check_replaceable(output)
-    target, toolchain = this_machine(place), inductor.toolchain(place)
+    return fulfil(order, progress or (lambda _: None), jobs)
 
-    report(f"Reading {os.fspath(model)}" + (" with random weights" if random_weights else ""))
-    read = partial(prepare, os.fspath(model), random_weights=random_weights)
-    prepared = read(options)
-    source, plan, batches = prepared.source, prepared.plan, batches or prepared.batches
-    if plan.unused:
-        report(f"Leaving out {len(plan.unused)} tensors: {', '.join(_summary(plan.unused))}")
-    artifacts = _artifacts(plan, batches, target, toolchain)
-    with new_folder(output) as root:
-        files = _write_files(prepared, root)
+
+def fulfil(order: Order, report: Progress, jobs: int | None = None) -> Path:
+    jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
+    check_replaceable(order.output)
+    for device in _devices(order):  # refuse an unfit machine before gigabytes are read
+        BACKENDS[order.backend or DEFAULT].toolchain(device)
+    (_extend if order.extends else _build)(order, report, jobs)
+    return order.output
+
+
+def outline(order: Order) -> list[Task]:
+    """The artifacts that an order needs, found without reading weights or compiling."""
+    check_replaceable(order.output)
+    if order.extends:
+        bundle = Bundle.open(order.model)
+        bundle.check_intact()
+        plan, placed = bundle.manifest.plan, _added_builds(order, bundle)
+    else:
+        prepared = _outline(order)
+        plan, placed = prepared.plan, _new_builds(order, prepared)
+    return _tasks(plan, placed)
+
+
+def _build(order: Order, report: Progress, jobs: int | None) -> None:
+    report(f"Reading {order.model}" + " with random weights" * order.random_weights)
+    if order.random_weights and any(Path(name or "-").is_dir() for name in (order.model, order.options.codec)):
+        _outline(order)  # no file of weights bounds the sizes in such a config
+    read = partial(prepare, order.model, random_weights=order.random_weights)
+    prepared = read(order.options)
+    _check_caches(prepared.plan)
+    report_reading(prepared, report)
+    placed = _new_builds(order, prepared)
+    with new_folder(order.output, check_replaceable) as root:
+        assembly = Assembly(root, report)
+        assembly.add_files(prepared)
         with ThreadPoolExecutor(1) as writer:
-            written = writer.submit(_write_weights, prepared.weights, root)
-            _compile(plan, artifacts, place, root, report)
-        files[WEIGHTS] = written.result()
-        files |= {artifact.file: describe_file(root / artifact.file) for artifact in artifacts}
-        overlapping = inductor.overlapping(place)
-        manifest = Manifest(
-            FORMAT, __version__, source, random_weights, target, batches, plan, artifacts, files, overlapping
+            written = writer.submit(assembly.add_weights, prepared)
+            obtain(_tasks(prepared.plan, placed), root, report, jobs)
+        written.result()
+        manifest = new_manifest(prepared, [build for build, _ in placed], random_weights=order.random_weights)
+        exact = partial(read, replace(order.options, quantize=None, codec="none")) if order.options.quantize else None
+        assembly.finish(manifest, {index: device for index, (_, device) in enumerate(placed)}, exact)
+
+
+def _extend(order: Order, report: Progress, jobs: int | None) -> None:
+    """A plan describes its programs in full, so this needs no checkpoint."""
+    report(f"Adding to {order.model}")
+    bundle = Bundle.open(order.model)
+    bundle.check_intact()
+    old, placed = bundle.manifest, _added_builds(order, bundle)
+    kept = [build for build in old.builds if all(build.target != new.target for new, _ in placed)]
+    builds = kept + [build for build, _ in placed]
+    dropped = _program_files(old.builds) - _program_files(builds)
+    recorded = {check.name: check for build in old.builds for check in build.verification if check.bound is None}
+    with new_folder(order.output, check_replaceable) as root:
+        assembly = Assembly(root, report)
+        assembly.copy(bundle, old.files.keys() - dropped)
+        obtain(_tasks(old.plan, placed), root, report, jobs)
+        places = {index: device for index, (_, device) in enumerate(placed, start=len(kept))}
+        manifest = msgspec.structs.replace(old, framekiln=__version__, builds=builds)
+        assembly.finish(manifest, places, recorded=recorded.values())
+
+
+def report_reading(prepared: Prepared, report: Progress) -> None:
+    if prepared.plugin:
+        report(f"Using the recipe {prepared.plugin}")
+    if unused := prepared.plan.unused:
+        patterns = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in unused)  # one for all numbered layers
+        report(f"Leaving out {len(unused)} tensors: {', '.join(patterns)}")
+
+
+def _outline(order: Order) -> Prepared:
+    prepared = prepare(order.model, order.options, random_weights=order.random_weights, outline=True)
+    _check_caches(prepared.plan)
+    if (size := sum(weight.nbytes for weight in prepared.weights.values())) > machine.memory():
+        raise Error(
+            f"The weights of {order.model} take {size / 1e9:,.1f} GB as {order.options.dtype}, and this machine has "
+            f"{machine.memory() / 1e9:.1f} GB of memory. Check its config.json, or choose a smaller dtype."
         )
-        write_manifest(root, manifest)
-        report("Checking the compiled programs against the eager ones")
-        compiled = compiled_executor(Bundle.open(root), place)
-        checks = compare_with_eager(compiled, batches)
-        if options.quantize:
-            report("Measuring what int8 changes")
-            checks += _against_exact(compiled, read(replace(options, quantize=None, codec="none")), batches[0])
-        require_passed(checks, "No bundle was written.")
-        write_manifest(root, msgspec.structs.replace(manifest, verification=checks))
-        check_replaceable(output)  # minutes have passed
-    return output
+    return prepared
 
 
-def _dtype(dtype: str | torch.dtype | None, device: torch.device) -> DType:
-    name = str(dtype or ("bfloat16" if device.type == "cuda" else "float32")).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise unknown("dtype", name, _DTYPES)
-    return cast(DType, name)
+def _check_caches(plan: Plan) -> None:
+    """Checking takes two slots at least, and kernels index a cache with 32 bits."""
+    if any(math.prod(map(int, spec.shape[1:])) >= 2**30 for spec in plan.state.values()):
+        raise Error(f"A context of {plan.decoder.context} makes this model's caches too large. Choose a smaller one.")
 
 
-def _pins(pin: Mapping[str, float]) -> dict[str, float]:
-    valid = (*controls.SETTINGS, *controls.STOP_SETTINGS)
-    if stray := [name for name in pin if name not in valid]:
-        raise unknown("setting to pin:", stray[0], valid)
-    return {name: controls.check_setting(name, value) for name, value in pin.items()}
+def _devices(order: Order) -> list[torch.device]:
+    """One for each distinct target: two GPUs of one kind run the same code."""
+    return list({this_machine(device): device for device in map(resolve_device, reversed(order.devices))}.values())[
+        ::-1
+    ]
 
 
-def _artifacts(plan: Plan, batches: tuple[int, ...], target: Target, toolchain: dict[str, str]) -> list[Artifact]:
-    artifacts = []
-    for name, program in plan.programs.items():
-        for batch in batches if program.batched else (None,):
-            key = artifact_key(program, batch, target, toolchain)
-            artifacts.append(Artifact(name, batch, inductor.NAME, key, f"programs/{name}-{key[:16]}{inductor.SUFFIX}"))
-    return artifacts
+def _new_builds(order: Order, prepared: Prepared) -> Placed:
+    variants = (order.backend or DEFAULT, order.batches or prepared.batches, order.sampling)
+    return [(plan_build(prepared.plan, device, *variants), device) for device in _devices(order)]
 
 
-def _summary(names: list[str]) -> list[str]:
-    """Tensor names, with the many of a numbered layer as one pattern."""
-    return list(dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in names))
+def _added_builds(order: Order, bundle: Bundle) -> Placed:
+    """Each has the order's variants, and those of the bundle's nearest build."""
+    placed = []
+    for device in _devices(order):
+        here = this_machine(device)
+        near = max(bundle.manifest.builds, key=lambda build: (build.target == here, build.target.device == here.device))
+        backend = order.backend or next((name for name in near.backends if name in BACKENDS), DEFAULT)
+        variants = ((*near.batches, *order.batches), [*near.sampling, *order.sampling])
+        placed.append((plan_build(bundle.manifest.plan, device, backend, *variants), device))
+    return placed
 
 
-def _write_files(prepared: Prepared, root: Path) -> dict[str, File]:
-    for name, content in prepared.files.items():
-        (root / name).write_bytes(content)
-    prompt = prepared.plan.prompt
-    if prompt and prompt.tokenizer_file:  # refuse a bad one now, not after compiling
-        open_tokenizer(prompt, root / prompt.tokenizer_file, prepared.plan.decoder.columns[0])
-    return {name: describe_file(root / name) for name in prepared.files}
+def _tasks(plan: Plan, placed: Placed) -> list[Task]:
+    return [task for build, device in placed for task in tasks_of(plan, build, device)]
 
 
-def _write_weights(weights: dict[str, torch.Tensor], root: Path) -> File:
-    """Empties `weights`: the check reads them back from the bundle, and memory need not hold them twice."""
-    try:
-        save_file(weights, root / WEIGHTS)
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    weights.clear()
-    (root / WEIGHTS).chmod(root.stat().st_mode & 0o666)  # the library makes it readable by its owner alone
-    return describe_file(root / WEIGHTS)
-
-
-def _against_exact(compiled: Executor, exact: Prepared, batch: int) -> list[Check]:
-    eager = eager_executor(exact.plan, compiled.device, lambda name: exact.weights.pop(name).to(compiled.device))
-    with compiled.active():
-        return check_quantisation(compiled, eager, batch)
-
-
-def _compile(plan: Plan, artifacts: list[Artifact], device: torch.device, root: Path, report: Progress) -> None:
-    """Put every artifact's file under `root`, from the store or by compiling."""
-    store, missing = Store.default(), {}
-    (root / "programs").mkdir()
-    for artifact in artifacts:
-        if stored := store.get(artifact.key):
-            shutil.copyfile(stored, root / artifact.file)
-        else:
-            missing[artifact.program + (f" (batch {artifact.batch})" if artifact.batch else "")] = artifact
-    report(f"Compiling {len(missing)} programs; {len(artifacts) - len(missing)} more are in the store")
-    jobs = {
-        name: Job(plan.programs[artifact.program], artifact.batch, str(device), str(root / artifact.file))
-        for name, artifact in missing.items()
-    }
-    started = time.monotonic()
-    with closing(compile_all(jobs, device.type)) as finished:
-        for count, name in enumerate(finished, start=1):
-            report(f"Compiled {count}/{len(jobs)}: {name}, after {time.monotonic() - started:.0f} s")
-            try:
-                store.put(missing[name].key, root / missing[name].file)
-            except Error as error:
-                report(f"Not kept for later builds. {error} FRAMEKILN_CACHE chooses the folder.")
+def _program_files(builds: Iterable[Build]) -> set[str]:
+    return {artifact.file for build in builds for artifact in build.artifacts}

@@ -1,33 +1,53 @@
-"""A compiled codec against the eager one."""
+"""A codec run on fixed inputs, and what it gives compared with what it should."""
 
 import torch
 
-from ..artifacts.manifest import Check, Codec
+from ..artifacts.manifest import Check, Codec, Plan
 from ..runtime.codec import CodecRunner
 from ..runtime.executor import Executor, State
-from .measures import BOUNDS, relative, worst
+from .measures import BOUNDS, Tensors, relative, worst
 
 
-def check_codec(compiled: Executor, eager: Executor, spec: Codec) -> list[Check]:
-    """Decoding goes past every attention window, in pieces of all sizes on the compiled side."""
-    plan, device, generator = compiled.plan, compiled.device, torch.Generator().manual_seed(0)
-    fast = CodecRunner(compiled, spec, State(plan, 2, device), compiled.graphs())
-    plain = CodecRunner(eager, spec, State(plan, 2, device), eager.graphs(False))
-    codes = torch.randint(spec.codebook_size, (spec.window + 2 * spec.max_chunk, spec.codebooks), generator=generator)
-    uneven = 2 * spec.max_chunk - 1
-    streamed = torch.cat([fast.decode(1, at, codes[at : at + uneven]) for at in range(0, len(codes), uneven)], dim=1)
-    whole = plain.decode(0, 0, codes)
-    audio = relative(*(waveform.T.reshape(len(codes), -1) for waveform in (streamed, whole)))
+def codec_inputs(plan: Plan, spec: Codec) -> Tensors:
+    """The codes go past every attention window. Each round of the quantiser has its own input, so a near tie is one."""
+    generator, frames = torch.Generator().manual_seed(0), 2 * spec.max_chunk - 1
+    codes = torch.randint(spec.codebook_size, (spec.window + frames + 1, spec.codebooks), generator=generator)
+    inputs = {
+        "codec.codes": codes,
+        "codec.clip": 0.1 * torch.randn((spec.channels, frames * spec.hop), generator=generator),
+    }
+    for k in range(spec.codebooks):
+        call = plan.routines[f"codec.quantize.{k}"][0]
+        width = call.width or int(plan.programs[call.program].inputs["x"].shape[1])
+        inputs[f"codec.x.{k}"] = torch.randn((frames, width), generator=generator)
+    return inputs
 
-    clip = 0.1 * torch.randn((spec.channels, uneven * spec.hop), generator=generator)
-    found, x = (torch.cat(list(runner.latents(clip))) for runner in (fast, plain))
-    latents, agreed = relative(found, x), []
-    for k in range(spec.codebooks):  # each round starts from the eager residual, so that a near tie costs one code
-        got, wanted = (side.routine(f"codec.quantize.{k}", State(plan, 1, device))(x=x) for side in (compiled, eager))
-        x = wanted["x"]
-        agreed.append((got["code"] == wanted["code"]).cpu() & (relative(got["x"], x) <= BOUNDS["float32"]))
+
+def codec_outputs(executor: Executor, spec: Codec, inputs: Tensors) -> Tensors:
+    """Compiled programs decode in pieces of every size, and eager ones in whole chunks."""
+    plan, device, codes = executor.plan, executor.device, inputs["codec.codes"]
+    codec = CodecRunner(executor, spec, State(plan, 2, device), executor.graphs(executor.compiled))
+    piece = 2 * spec.max_chunk - 1 if executor.compiled else len(codes)
+    audio = torch.cat([codec.decode(1, at, codes[at : at + piece]) for at in range(0, len(codes), piece)], dim=1)
+    rounds = [
+        executor.routine(f"codec.quantize.{k}", State(plan, 1, device))(x=inputs[f"codec.x.{k}"].to(device, copy=True))
+        for k in range(spec.codebooks)
+    ]
+    return {
+        "codec.audio": audio.T.reshape(len(codes), -1),
+        "codec.latents": torch.cat(list(codec.latents(inputs["codec.clip"]))).cpu(),
+        "codec.chosen": torch.stack([values["code"] for values in rounds]).cpu(),
+        "codec.residuals": torch.stack([values["x"] for values in rounds]).cpu(),
+    }
+
+
+def compare_codec(found: Tensors, wanted: Tensors) -> list[Check]:
+    audio, latents, residuals = (
+        relative(found[f"codec.{name}"], wanted[f"codec.{name}"]) for name in ("audio", "latents", "residuals")
+    )
+    agreed = (found["codec.chosen"] == wanted["codec.chosen"]) & (residuals <= BOUNDS["float32"])
     return [
         worst("codec audio", [audio], BOUNDS["float32"]),
         worst("codec latents", [latents], BOUNDS["float32"]),
-        Check("codec codes", "share that differ", 1 - torch.cat(agreed).double().mean().item(), 0.02),
+        Check("codec codes", "share that differ", 1 - agreed.double().mean().item(), 0.02),
     ]

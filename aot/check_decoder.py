@@ -1,23 +1,28 @@
-"""A compiled decoder against the eager one, on the path that requests take."""
+"""A decoder run on fixed cases, on the path that requests take, and what it gives compared with what it should.
 
-from collections.abc import Iterator
+A case is a random prompt and the codes that its first steps are forced to, so any two runs of it have comparable
+logits. It then samples freely for a few steps, and the sampler's definition judges each draw.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..artifacts import controls as layout
-from ..artifacts.manifest import Check, Plan
+from ..artifacts.manifest import Check, Pins, Plan, form_name
 from ..kernels import sampling
 from ..runtime.engine import Engine
 from ..runtime.executor import Executor
 from ..runtime.settings import Settings
 from ..runtime.slots import Request
-from .measures import BOUNDS, finding, relative, worst
+from ..runtime.variants import Variants
+from .measures import BOUNDS, Tensors, alike, finding, relative, worst
 
-_STEPS = 4
+_FORCED, _FREE = 4, 3
 _PREFILL_CHUNK = 256
 _PROMPT_LENGTHS = (322, 1, 70, 2)  # two chunks of prefill, none, one, and a chunk of one row
 _SAMPLING: tuple[dict[str, float], ...] = (
@@ -29,105 +34,137 @@ _SAMPLING: tuple[dict[str, float], ...] = (
 _SLACK = 1e-4  # how far rounding may move a running mass
 
 
-class _Played(NamedTuple):
-    """One batch of requests, run for a few steps."""
-
-    forced: list[Request]  # the same requests, made to draw what they drew here
-    logits: list[Tensor]  # [steps, rows, size] for each channel
+class Observed(NamedTuple):
+    cases: list[int]  # of each row; a large bucket holds each case several times
+    logits: list[Tensor]  # [rows, steps, size] for each channel
     wrong_draws: int
 
 
-def check_decoder(compiled: Executor, eager: Executor, batch: int) -> list[Check]:
-    """The compiled side samples freely. The eager side is forced to the same codes, so their logits must agree."""
-    fast, plain = _engine(compiled, batch, graphs=True), _engine(eager, batch)
-    errors, wrong = [], 0
-    for requests in _batches(compiled.plan, batch, _STEPS):
-        found = _play(fast, requests, judge=True)
-        wrong += found.wrong_draws
-        errors.append(_logit_errors(found, _play(plain, found.forced)))
+def decoder_inputs(plan: Plan, steps: int = _FORCED + _FREE, seed: int = 0) -> Tensors:
+    """Cases whose prompts leave room for `steps`. The first two share their codes, as guidance's branches must."""
+    generator, decoder = torch.Generator().manual_seed(seed), plan.decoder
+    inputs, shape = {}, (len(_PROMPT_LENGTHS), min(_FORCED, decoder.context))
+    for case, length in enumerate(_PROMPT_LENGTHS):
+        length = min(length, max(1, decoder.context - steps + 1))
+        columns = [torch.randint(size, (length,), generator=generator) for size in decoder.columns]
+        inputs[f"prompt.{case}"] = torch.stack(columns, dim=1)
+    codes = torch.stack([torch.randint(channel.limit, shape, generator=generator) for channel in decoder.channels], 2)
+    codes[1] = codes[0]
+    if decoder.frames:
+        codes[:, :, 0] = 0
+    hidden = {} if decoder.backbone else {"hidden": torch.randn((*shape, decoder.width), generator=generator)}
+    return inputs | {"codes": codes} | hidden
+
+
+def observe(executor: Executor, inputs: Tensors, batch: int, pins: Pins, *, free: int = _FREE) -> Observed:
+    """Run one variant with its bucket full, until each case has had a turn."""
+    engine, forced = _engine(executor, batch, pins), inputs["codes"].shape[1]
+    cases: list[int] = []
+    parts, wrong = [], 0
+    for own, requests in _batches(executor.plan, engine.variants, inputs, forced + free):
+        logits, count = _play(engine, own, requests, inputs, judge=True)
+        # This cuts the free steps off, or makes up for those that a request with NaN in its logits never took.
+        parts.append([F.pad(part, (0, 0, 0, forced - part.shape[1]), value=torch.nan) for part in logits])
+        cases, wrong = cases + own, wrong + count
+    return Observed(cases, [torch.cat(channel) for channel in zip(*parts, strict=True)], wrong)
+
+
+def decoder_outputs(executor: Executor, inputs: Tensors, batch: int, pins: Pins) -> Tensors:
+    """Each channel's logits [cases, steps, size]."""
+    found = observe(executor, inputs, batch, pins, free=0)
+    return {f"logits.{channel}": logits[: len(inputs["codes"])] for channel, logits in enumerate(found.logits)}
+
+
+def check_decoder(executor: Executor, inputs: Tensors, wanted: Tensors, batch: int, pins: Pins) -> list[Check]:
+    found = observe(executor, inputs, batch, pins)
+    errors = logit_errors(found.logits, [logits[found.cases] for logits in channels_of(wanted)])
     return [
-        worst(f"logits, batch {batch}", errors, BOUNDS[compiled.plan.dtype]),
-        Check(f"sampler, batch {batch}", "wrong draws", wrong, 0),
+        worst(form_name("logits", batch, pins), [errors], BOUNDS[executor.plan.dtype]),
+        Check(form_name("sampler", batch, pins), "wrong draws", found.wrong_draws, 0),
     ]
 
 
-def check_replay(compiled: Executor, batch: int, steps: int = 24) -> Check:
+def check_replay(executor: Executor, batch: int, pins: Pins, steps: int = 24) -> Check:
     """A graph, whose kernels overlap, must give the very bits that direct calls give. A race would show here."""
-    engines, differing, left = [_engine(compiled, batch, graphs=graphs) for graphs in (True, False)], 0, steps
+    engines, differing, left = [_engine(executor, batch, pins, graphs=graphs) for graphs in (True, False)], 0, steps
     while left > 0:
-        requests = next(_batches(compiled.plan, batch, left, seed=left))
-        replayed, direct = (torch.cat(_play(engine, requests).logits, dim=2) for engine in engines)
-        differing += int((replayed != direct).flatten(1).any(1).sum())
-        left -= len(direct)
-    return Check(f"graph, batch {batch}", f"replays of {steps} unlike direct calls", differing, 0)
+        inputs = decoder_inputs(executor.plan, min(left, 64), seed=left)
+        cases, requests = next(_batches(executor.plan, engines[0].variants, inputs, left))
+        replayed, direct = (torch.cat(_play(engine, cases, requests, inputs)[0], dim=2) for engine in engines)
+        differing += int((replayed != direct).any(2).any(0).sum()) if replayed.shape == direct.shape else left
+        left -= direct.shape[1]
+    return Check(form_name("graph", batch, pins), f"replays of {steps} unlike direct calls", differing, 0)
 
 
-def check_quantisation(compiled: Executor, exact: Executor, batch: int) -> list[Check]:
-    """What int8 costs: the bundle against the eager model with its weights unquantised. Recorded, not judged."""
-    fast, plain = _engine(compiled, batch, graphs=True), _engine(exact, batch)
-    errors, divergences = [], []
-    for requests in _batches(compiled.plan, batch, 2 * _STEPS):
-        found = _play(fast, requests)
-        wanted = _play(plain, found.forced)
-        errors.append(_logit_errors(found, wanted))
-        for ours, theirs in zip(found.logits, wanted.logits, strict=True):
-            ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
-            divergences.append((theirs.exp() * (theirs - ours)).sum(-1).flatten())
+def check_quantisation(found: Tensors, exact: Tensors) -> list[Check]:
+    """What int8 costs: a bundle's logits against those of the unquantised model. Recorded, not judged."""
+    divergences = []
+    for ours, theirs in zip(channels_of(found), channels_of(exact), strict=True):
+        ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
+        divergences.append((theirs.exp() * (theirs - ours)).sum(-1).flatten())
     return [
-        worst("int8 logits", errors, None),
+        worst("int8 logits", [logit_errors(channels_of(found), channels_of(exact))], None),
         finding("int8 distributions", "mean KL divergence, nats", torch.cat(divergences).mean().item(), None),
     ]
 
 
-def _engine(executor: Executor, batch: int, *, graphs: bool = False) -> Engine:
+def channels_of(outputs: Tensors) -> list[Tensor]:
+    return [outputs[f"logits.{channel}"] for channel in range(sum(name.startswith("logits.") for name in outputs))]
+
+
+def logit_errors(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
+    """One error for each step of each row, over all its channels."""
+    pairs = (alike(ours, theirs) for ours, theirs in zip(found, wanted, strict=True))
+    return relative(*(torch.cat(side, dim=2) for side in zip(*pairs, strict=True)))
+
+
+def _engine(executor: Executor, batch: int, pins: Pins, *, graphs: bool = True) -> Engine:
     chunk = _PREFILL_CHUNK if executor.plan.decoder.backbone else None
-    return Engine(executor, executor.graphs(graphs), [batch], batch + 1, chunk)
+    return Engine(executor, executor.graphs(graphs and executor.compiled), Variants([batch], [pins]), batch + 1, chunk)
 
 
-def _batches(plan: Plan, rows: int, steps: int, seed: int = 0) -> Iterator[list[Request]]:
-    """Full batches of seeded random prompts that never stop, until each length and kind of sampling has had a turn."""
-    generator, decoder, numbers = torch.Generator().manual_seed(seed), plan.decoder, count()
-
-    def prompt(number: int) -> Tensor:
-        length = min(_PROMPT_LENGTHS[number % len(_PROMPT_LENGTHS)], max(1, decoder.context - min(steps, 64) + 1))
-        return torch.stack([torch.randint(size, (length,), generator=generator) for size in decoder.columns], dim=1)
-
-    number = -1
-    while number < len(_PROMPT_LENGTHS) - 1:
-        requests: list[Request] = []
-        while room := rows - sum(len(request.branches) for request in requests):
-            number = next(numbers)
-            guided = decoder.frames is not None and room > 1 and number % 3 == 0
-            given = {"seed": seed + number, **_SAMPLING[number % len(_SAMPLING)], **plan.pinned}
-            settings = Settings.check(plan, given | ({"guidance": 2.0} if guided else {}))
+def _batches(plan: Plan, variants: Variants, inputs: Tensors, steps: int) -> Iterator[tuple[list[int], list[Request]]]:
+    """Full batches of requests that never stop, with the case of each row, until each case has had a turn."""
+    (rows,), (pins,), count = variants.batches, variants.sampling, len(inputs["codes"])
+    taken = 0
+    while taken < count:
+        cases: list[int] = []
+        requests = []
+        while room := rows - len(cases):
+            case = taken % count
+            own = [0, 1] if plan.decoder.frames and case == 0 and room > 1 else [case]
+            given = {"seed": taken, **_SAMPLING[case % len(_SAMPLING)], **pins} | ({"guidance": 2} if own[1:] else {})
+            settings = Settings.check(plan, given, None, variants)
             settings = replace(settings, min_steps=0, max_steps=steps, stop_ids=frozenset())
-            requests.append(settings.request(prompt(number), prompt(number + 2) if guided else None))
-        yield requests
+            request = settings.request(*(inputs[f"prompt.{branch}"] for branch in own))
+            request.draws[: inputs["codes"].shape[1]] = layout.forced(inputs["codes"][case, : len(request.draws)])
+            requests.append(request)
+            cases, taken = cases + own, taken + len(own)
+        yield cases, requests
 
 
-def _play(engine: Engine, requests: list[Request], *, judge: bool = False) -> _Played:
-    """Slots are taken from the top down, so that they differ from the rows of the batch."""
+def _play(
+    engine: Engine, cases: list[int], requests: list[Request], inputs: Tensors, *, judge: bool = False
+) -> tuple[list[Tensor], int]:
+    """Each channel's logits, and the wrong draws. Slots are taken from the top, so that they differ from the rows."""
     free = list(range(len(engine.free)))
     runs = [engine.admit([free.pop() for _ in request.branches], request) for request in requests]
-    slots, generator = [slot for run in runs for slot in run.slots], torch.Generator().manual_seed(0)
-    logits, wrong = [], 0
+    slots, forced = [slot for run in runs for slot in run.slots], inputs["codes"].shape[1]
+    logits: list[list[Tensor]] = []
+    wrong = 0
     while not any(run.finish_reason for run in runs):
-        engine.slots.hidden.copy_(torch.randn(engine.slots.hidden.shape, generator=generator))
-        seen = engine.slots.seen[:, slots].cpu() if judge else None
+        if "hidden" in inputs:
+            engine.slots.hidden[slots] = inputs["hidden"][cases, len(logits) % forced].to(engine.slots.hidden.device)
+        seen = engine.slots.seen[:, slots].cpu() if judge and len(logits) >= forced else None
         trace = engine.advance(runs, 1)
         logits.append([channel.cpu() for channel in trace.logits])
-        if seen is not None and not any(run.finish_reason == "error" for run in runs):
+        if seen is not None and any(run.finish_reason == "error" for run in runs):
+            wrong += 1
+        elif seen is not None:
             codes = torch.tensor([run.drawn[-1] for run in runs for _ in run.slots]).T
             for raw, controls, marks, drawn in zip(logits[-1], trace.controls.cpu(), seen, codes, strict=True):
                 wrong += _wrong_draws(sampling.guide(raw, controls, trace.pairs.cpu()), controls, marks, drawn)
-    filler = [0] * len(logits[0])  # in place of a step whose logits were not finite
-    forced = [run.request.forcing(torch.tensor([*run.drawn, filler][: len(logits)])) for run in runs]
-    return _Played(forced, [torch.stack(channel) for channel in zip(*logits, strict=True)], wrong)
-
-
-def _logit_errors(found: _Played, wanted: _Played) -> Tensor:
-    ours, theirs = (torch.cat(played.logits, dim=2) for played in (found, wanted))
-    return relative(ours, theirs) if ours.shape == theirs.shape else torch.tensor([torch.nan])
+    return [torch.stack(channel, dim=1) for channel in zip(*logits, strict=True)], wrong
 
 
 def _wrong_draws(logits: Tensor, controls: Tensor, seen: Tensor, codes: Tensor) -> int:

@@ -1,9 +1,10 @@
 """The AOTInductor back end."""
 
 import os
+import platform
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -29,12 +30,14 @@ _OPTIONS = {
 
 
 def toolchain(device: torch.device) -> dict[str, str]:
-    """What, besides a program and its target, decides the code. Refuses a machine that cannot build."""
     root = Path(__file__).parents[1]
     sources = ["aot/export.py", "aot/inductor.py", "artifacts/controls.py", "recipes/programs.py"]
     files = [*(root / source for source in sources), *sorted((root / "kernels").glob("*.py"))]
     found = {"backend": NAME, "sources": source_digest(files), "c++": _compiler_version()}
-    if device.type == "cuda":
+    found["libc"] = " ".join(platform.libc_ver())
+    if device.type == "cpu":
+        found["vectors"] = torch.backends.cpu.get_cpu_capability()  # which ATEN_CPU_CAPABILITY can lower
+    else:
         try:
             found["triton"] = metadata.version("triton")
         except metadata.PackageNotFoundError as error:
@@ -44,7 +47,6 @@ def toolchain(device: torch.device) -> dict[str, str]:
 
 
 def overlapping(device: torch.device) -> tuple[str, ...]:
-    """The kernels of this target's code that wait for the previous one themselves."""
     if device.type != "cuda":
         return ()
     from ..kernels import overlap_triton
@@ -53,7 +55,7 @@ def overlapping(device: torch.device) -> tuple[str, ...]:
 
 
 def environment(device_type: str) -> dict[str, str]:
-    """The variables for a compile process. Inductor reads them as it is imported."""
+    """Inductor reads these as it is imported."""
     return {
         # Inductor probes the processor's vector extensions with test programs, which can take longer than the build.
         # CPU code takes the processor's word for them, and the host code of a CUDA program has no use for any.
@@ -65,7 +67,9 @@ def environment(device_type: str) -> dict[str, str]:
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
     from torch._inductor import aoti_compile_and_package
 
-    with assembly_writes_nothing() if device.type == "cuda" else _whole_vector_moves():
+    with ExitStack() as patches:
+        for patch in (assembly_writes_nothing, baseline_processor) if device.type == "cuda" else (_whole_vector_moves,):
+            patches.enter_context(patch())
         exported = export(program, batch, for_inductor(device.type), device)
         aoti_compile_and_package(exported, package_path=str(output), inductor_configs=dict(_OPTIONS))
 
@@ -87,6 +91,21 @@ def assembly_writes_nothing() -> Iterator[None]:
         return functions
 
     with mock.patch.object(analysis, "ttir_to_functions", parse_as_pure):
+        yield
+
+
+@contextmanager
+def baseline_processor() -> Iterator[None]:
+    """Leave out `-march=native`. The host code of a CUDA program only launches kernels, and should run on any host."""
+    from torch._inductor import cpp_builder
+
+    own = cpp_builder._get_optimization_cflags
+
+    def portable(*arguments: Any, **options: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = own(*arguments, **options)
+        return [flag for flag in compiling if not flag.startswith(("march=", "mcpu="))], linking
+
+    with mock.patch.object(cpp_builder, "_get_optimization_cflags", portable):
         yield
 
 

@@ -1,6 +1,8 @@
-"""What the benchmark measures about the machine itself."""
+"""The machine itself: its cores and memory, and what the benchmark measures of it."""
 
 import gc
+import math
+import os
 import platform
 import re
 import resource
@@ -10,6 +12,28 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """Those that this process may use, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _limit("cpu.max") or _limit("cpu/cpu.cfs_quota_us") + _limit("cpu/cpu.cfs_period_us")
+    return min(count, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else count
+
+
+def memory() -> int:
+    """Bytes in all, within a container's limit."""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")])
+
+
+def free_memory() -> int:
+    available, resident = (_proc(*line) for line in (("meminfo", "MemAvailable"), ("self/status", "VmRSS")))
+    if available is None or resident is None:
+        return memory()
+    return min(int(available.split()[0]) * 1024, memory() - int(resident.split()[0]) * 1024)
 
 
 def synchronize(device: torch.device) -> None:
@@ -56,6 +80,15 @@ def peak_memory(device: torch.device) -> int:
     if peak := _proc("self/status", "VmHWM"):
         return int(peak.split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _limit(file: str) -> list[int]:
+    """The numbers in a control group's file; none if it sets no limit."""
+    with suppress(OSError):
+        words = (_CGROUP / file).read_text().split()
+        if all(word.isdecimal() for word in words):
+            return list(map(int, words))
+    return []
 
 
 def _proc(file: str, key: str) -> str | None:

@@ -7,13 +7,26 @@ from torch import Tensor
 
 from ..artifacts.manifest import Check
 
+Tensors = dict[str, Tensor]
+
 # On |compiled - eager| / |eager|. In half precision the eager side rounds every product, and the compiled side fewer.
 BOUNDS = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
+_KEPT = 2048
+
+
+def thinned(rows: Tensor) -> Tensor:
+    """Every n-th column, for the smallest odd n that leaves at most 2048. Odd, so as to keep both stereo channels."""
+    return rows[..., :: -(-rows.shape[-1] // _KEPT) | 1]
+
+
+def alike(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Both thinned, if one of them was."""
+    return (first, second) if first.shape == second.shape else (thinned(first), thinned(second))
 
 
 def relative(found: Tensor, wanted: Tensor) -> Tensor:
     """One error for each row."""
-    found, wanted = found.double().cpu(), wanted.double().cpu()
+    found, wanted = (side.double().cpu() for side in alike(found, wanted))
     return (found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-30)
 
 

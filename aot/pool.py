@@ -8,14 +8,15 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
 
 from ..artifacts.errors import Error
-from . import inductor
+from . import machine
+from .backends import BACKENDS
 from .worker import Job
 
 MOST_WORKERS = 12
@@ -31,33 +32,35 @@ def module_command(module: str) -> tuple[list[str], dict[str, str]]:
 class _Worker:
     def __init__(self, environment: Mapping[str, str], log: Path) -> None:
         command, inherited = module_command("worker")
-        self.log, self.job = log, ""
+        # Inductor's variables would change the code without changing its key.
+        kept = {name: value for name, value in inherited.items() if not re.match("TORCHINDUCTOR_(?!CACHE_DIR)", name)}
+        self.log, self.output = log, Path()
         with log.open("wb") as errors:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env={**inherited, **environment},
+                env={**kept, **environment},
                 bufsize=0,
                 process_group=0,
             )
         assert self._process.stdin and self._process.stdout
         self._jobs, self.answers = self._process.stdin, self._process.stdout
 
-    def send(self, name: str, job: Job) -> None:
-        self.job = name
+    def send(self, output: Path, job: Job) -> None:
+        self.output = output
         with suppress(BrokenPipeError):  # `finished` reports a worker that has died
-            self._jobs.write(msgspec.json.encode(job) + b"\n")
+            self._jobs.write(msgspec.json.encode((job, bytes(output))) + b"\n")
 
-    def finished(self) -> str:
+    def finished(self) -> Path:
         if self.answers.readline():
-            return self.job
+            return self.output
         with tempfile.NamedTemporaryFile(prefix="framekiln-", suffix=".log", delete=False) as kept:
             kept.write(output := self.log.read_bytes())
         raised = re.findall(r"^[\w.]*(?:Error|Exception): .*", output.decode(errors="replace"), re.MULTILINE)
         reason = raised[-1] if raised else "the compiler's process died, perhaps for lack of memory"
-        raise Error(f"Compiling {self.job} failed: {reason[:300]}. The compiler's output is in {kept.name}.")
+        raise Error(f"Compiling {self.output.stem} failed: {reason[:300]}. The compiler's output is in {kept.name}.")
 
     def stop(self) -> None:
         with suppress(ProcessLookupError):
@@ -67,11 +70,20 @@ class _Worker:
         self.answers.close()
 
 
-def compile_all(jobs: Mapping[str, Job], device_type: str) -> Generator[str, None, None]:
-    """Yield each job's name as it finishes. The first failure stops the rest."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    count = min(len(jobs), cores, max(1, memory // _WORKER_MEMORY), MOST_WORKERS)
+def compile_all(jobs: Mapping[Path, Job], most: int | None = None) -> Generator[Path, None, None]:
+    """Compile each job into its path, and yield the paths as they finish. The first failure stops the rest.
+
+    Unless told how many, it runs as many workers as the cores and the free memory allow.
+    """
+    groups: dict[tuple[str, str], dict[Path, Job]] = {}
+    for path, job in jobs.items():
+        groups.setdefault((job.backend, job.device.partition(":")[0]), {})[path] = job
+    for (backend, device_type), group in groups.items():
+        room = most or min(machine.cores(), max(1, machine.free_memory() // _WORKER_MEMORY), MOST_WORKERS)
+        yield from _compile_group(group, min(len(group), room), BACKENDS[backend].environment(device_type))
+
+
+def _compile_group(jobs: Mapping[Path, Job], count: int, environment: Mapping[str, str]) -> Iterator[Path]:
     waiting = deque(jobs.items())
     with ExitStack() as stack:
         scratch = Path(
@@ -79,15 +91,15 @@ def compile_all(jobs: Mapping[str, Job], device_type: str) -> Generator[str, Non
         )
         busy = stack.enter_context(selectors.DefaultSelector())
         for index in range(count):
-            worker = _Worker(inductor.environment(device_type), scratch / f"{index}.log")
+            worker = _Worker(environment, scratch / f"{index}.log")
             stack.callback(worker.stop)
             worker.send(*waiting.popleft())
             busy.register(worker.answers, selectors.EVENT_READ, worker)
         while busy.get_map():
             for key, _ in busy.select():
-                name = key.data.finished()
+                path = key.data.finished()
                 if waiting:
                     key.data.send(*waiting.popleft())
                 else:
                     busy.unregister(key.fileobj)
-                yield name
+                yield path

@@ -1,48 +1,47 @@
-"""A bundle's compiled programs checked against their eager definitions."""
+"""A bundle checked on the machine that is to run it."""
 
-import os
-from collections.abc import Iterable
-
-import torch
+import msgspec
 
 from ..artifacts.bundle import Bundle
-from ..artifacts.errors import VerificationError
+from ..artifacts.errors import Error, VerificationError
 from ..artifacts.manifest import Check
-from ..runtime.executor import Executor
-from ..runtime.loader import compiled_executor
-from .check_codec import check_codec
-from .check_decoder import check_decoder, check_replay
-from .eager import eager_executor
+from ..runtime.loader import choose_build, compiled_executor
+from .eager import eager_model
+from .golden import Golden
+from .order import Device, Location
+from .rereading import read_like
 
 
-def verify(bundle: str | os.PathLike[str], device: str | torch.device | None = None) -> list[Check]:
-    """Check every file's checksum, then compare the programs with eager ones here. Each result has `.passed`."""
+def verify(
+    bundle: Location, device: Device | None = None, *, against: Location | None = None, codec: Location | None = None
+) -> list[Check]:
+    """Check every file's checksum, and replay the golden inputs here. Each result has `.passed`.
+
+    With `against`, a checkpoint, the outputs are also compared with that model's eager ones. Its codec is the
+    bundle's own, unless `codec` names another.
+    """
+    if codec is not None and against is None:
+        raise Error("--codec names the codec of the model given with --against. Give both, or neither.")
     opened = Bundle.open(bundle)
-    for name in opened.manifest.files:
-        opened.file(name)
-    return compare_with_eager(compiled_executor(opened, device), opened.manifest.batches)
-
-
-def compare_with_eager(compiled: Executor, batches: Iterable[int]) -> list[Check]:
-    eager, checks = eager_executor(compiled.plan, compiled.device, compiled.weight), []
-    with compiled.active():
-        for batch in batches:
-            checks += check_decoder(compiled, eager, batch)
-            if compiled.device.type == "cuda":
-                checks.append(check_replay(compiled, batch))
-        if codec := compiled.plan.codec:
-            checks += check_codec(compiled, eager, codec)
+    build, place = choose_build(opened, device)
+    opened.check_files()
+    golden = Golden.read(opened)
+    # The eager model comes and goes first, so that the device never holds two.
+    eager = against and Golden.record(eager_model(read_like(opened, against, codec), place), golden.inputs)
+    compiled = compiled_executor(opened, build, place)
+    checks = golden.replay(compiled)
+    if eager:
+        compared = (check for check in eager.replay(compiled) if not check.name.startswith(("sampler", "graph")))
+        checks += [msgspec.structs.replace(check, name=f"{check.name} against the model") for check in compared]
     return checks
+
+
+def describe(check: Check) -> str:
+    found = "not finite" if check.error is None else f"{check.error:.3g}"
+    return f"{check.name}: {check.measure} {found}, bound {check.bound}"
 
 
 def require_passed(checks: list[Check], outcome: str) -> None:
     if failed := [check for check in checks if not check.passed]:
-        found = "; ".join(
-            f"{check.name}: {check.measure} {'not finite' if check.error is None else f'{check.error:.3g}'}, "
-            f"bound {check.bound}"
-            for check in failed
-        )
-        raise VerificationError(
-            f"The compiled programs disagree with the eager ones ({found}). {outcome} "
-            "If the dtype is float16, try bfloat16 or float32; otherwise please report this."
-        )
+        found = "; ".join(map(describe, failed))
+        raise VerificationError(f"The compiled programs disagree with the eager model ({found}). {outcome}")

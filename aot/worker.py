@@ -8,25 +8,25 @@ import msgspec
 import torch
 
 from ..artifacts.manifest import Program
-from . import inductor
+from .backends import BACKENDS
 
 
 class Job(msgspec.Struct):
     program: Program
     batch: int | None
+    backend: str
     device: str
-    output: str
 
 
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever the compilers print goes to the log
     for line in sys.stdin:
-        job = msgspec.json.decode(line, type=Job)
+        job, output = msgspec.json.decode(line, type=tuple[Job, bytes])
         device = torch.device(job.device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        inductor.compile_program(job.program, job.batch, device, Path(job.output))
+        BACKENDS[job.backend].compile_program(job.program, job.batch, device, Path(os.fsdecode(output)))
         print("done", file=answers)
 
 

@@ -1,11 +1,13 @@
 """Writes that leave the old file or folder, or the whole new one."""
 
 import ctypes
+import fcntl
 import os
+import re
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .errors import Error
@@ -26,24 +28,71 @@ def new_file(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 @contextmanager
-def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield an empty folder, which takes the place of `path` if the block succeeds."""
-    with _beside(Path(path)) as (draft, target):
-        draft.mkdir()
+def new_folder(path: str | os.PathLike[str], may_replace: Callable[[Path], None]) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `path` if the block succeeds. Of racing writers the last wins.
+
+    `may_replace` raises unless what is at `path` may be deleted. It is asked at the start, and at the last moment.
+    """
+    may_replace(Path(path))
+    with _beside(Path(path)) as (draft, target), ExitStack() as held:
+        with _locked(target.parent) as alone:
+            if alone:
+                _clear_up(target)
+            draft.mkdir()
+            held.enter_context(_locked(draft))  # tells other writers that this draft's owner is alive
         yield draft
         for item in (*draft.rglob("*"), draft):
             _flush(item)
-        if target.exists():
-            _exchange(draft, target)
-        else:
-            draft.rename(target)
+        with _locked(target.parent):
+            may_replace(Path(path))
+            if target.exists():
+                _exchange(draft, target)
+            else:
+                draft.rename(target)
+        with suppress(OSError):  # the new folder is in place, whatever this says
+            _flush(target.parent)
+
+
+def surviving(path: Path) -> Path:
+    """`path`; or its old content, if a writer was killed between the two renames that stand in for a swap."""
+    return aside if not os.path.lexists(path) and os.path.lexists(aside := _aside(path)) else path
+
+
+def _aside(target: Path) -> Path:
+    return target.parent / f".{target.name[:48]}.replaced"
+
+
+def _clear_up(target: Path) -> None:
+    """Undo what killed writers left. A draft that nobody holds locked is theirs."""
+    if (old := surviving(target)) != target:
+        old.rename(target)
+    shutil.rmtree(_aside(target), ignore_errors=True)
+    drafts = re.compile(rf"\.{re.escape(target.name[:48])}\.[0-9a-f]{{8}}\.partial")
+    for draft in (item for item in target.parent.iterdir() if drafts.fullmatch(item.name)):
+        with _locked(draft, fcntl.LOCK_NB) as abandoned:
+            if abandoned:
+                shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def _locked(folder: Path, flags: int = 0) -> Iterator[bool]:
+    """Yields whether the lock is held. Some network file systems cannot lock a folder."""
+    with ExitStack() as stack:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+            held = True
+        except OSError:
+            held = False
+        yield held
 
 
 @contextmanager
 def _beside(path: Path) -> Iterator[tuple[Path, Path]]:
     """Yield an unused name next to `path`, and `path` resolved. Leaves neither the draft nor empty new parents."""
     target = path.resolve()
-    draft = target.parent / f".{target.name[:64]}.{secrets.token_hex(4)}.partial"
+    draft = target.parent / f".{target.name[:48]}.{secrets.token_hex(4)}.partial"
     created: list[Path] = []
     try:
         created = [parent for parent in target.parents if not parent.exists()]
@@ -68,15 +117,20 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def _swap(first: Path, second: Path) -> bool:
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
 def _exchange(draft: Path, target: Path) -> None:
     """Swap two folders: in one step where the file system can, and otherwise by renames."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    if swap is not None and swap(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+    if _swap(draft, target):
         return
-    old = target.rename(draft.with_suffix(".old"))
+    shutil.rmtree(_aside(target), ignore_errors=True)
+    old = target.rename(_aside(target))
     try:
         draft.rename(target)
     except OSError:
         old.rename(target)
         raise
-    old.rename(draft)
+    shutil.rmtree(old, ignore_errors=True)

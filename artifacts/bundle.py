@@ -1,19 +1,26 @@
 """A bundle on disk: reading it with its checksums, and writing its manifest."""
 
+import hashlib
+import json
 import os
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from .atomic import surviving
+from .consistency import manifest_faults
 from .errors import Error
+from .hub import Repository, is_hub_id
 from .keys import file_digest
 from .manifest import FORMAT, File, Manifest
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
-_CURE = "Copy the bundle again, or rebuild it."
+GOLDEN = "golden.safetensors"
+CURE = "Copy the bundle again, or rebuild it."
+_HASHED_AT_LOAD = 2**30  # about a second's work; beyond it, only `verify` reads a safetensors file's tensors
 
 
 class _Header(msgspec.Struct):
@@ -27,80 +34,104 @@ class _Header(msgspec.Struct):
 class Bundle:
     root: Path
     manifest: Manifest
+    name: str = "BUNDLE"  # as the user gave it, for messages
+    edited: bool = False
+    repository: Repository | None = None  # files are fetched as they are needed, so other targets' never are
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
-        root = Path(path).absolute()
+        """Read the manifest of a folder or a hub id. `check_intact` comes later, so that a misfit is named first."""
+        repository = Repository(str(path), MANIFEST) if is_hub_id(path) else None
+        root = repository.folder if repository else surviving(Path(path).expanduser().absolute())
         try:
-            text = (root / MANIFEST).read_bytes()
-            version = msgspec.json.decode(text, type=_Header).format
+            document = json.loads((root / MANIFEST).read_bytes())  # takes a BOM too
+            version = msgspec.convert(document, _Header).format
             if version != FORMAT:
-                raise Error(f"{path} has bundle format {version}; this framekiln reads {FORMAT}. Upgrade framekiln.")
-            return cls(root, msgspec.json.decode(text, type=Manifest))
+                cure = "Upgrade framekiln." if version > FORMAT else CURE
+                raise Error(f"{path} has bundle format {version}; this framekiln reads {FORMAT}. {cure}")
+            edited = document.pop("checksum", None) != _checksum(document)
+            manifest = msgspec.convert(document, Manifest)
+            if fault := next(manifest_faults(manifest), None):
+                raise ValueError(fault)
         except OSError as error:
             raise Error(
                 f"{path} is not a bundle: cannot read its {MANIFEST} ({error.strerror}). "
                 "Make one with `framekiln build MODEL -o BUNDLE`."
             ) from error
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise Error(f"{root / MANIFEST} is damaged or is not a bundle's manifest: {error}. {_CURE}") from error
+        except (ValueError, RecursionError) as error:
+            raise Error(f"{root / MANIFEST} is damaged or is not a bundle's manifest: {error}. {CURE}") from error
+        return cls(root, manifest, os.fspath(path), edited, repository)
 
-    def file(self, name: str, *, checksum: bool = True) -> Path:
-        """Return the path of a listed file, having checked its size and, unless told not to, its content."""
-        record = self.manifest.files.get(name)
-        if record is None or not is_inside(name):
-            raise Error(f"The manifest of {self.root} names {name!r}, which is not a file of the bundle. {_CURE}")
-        path = self.root / name
+    def check_intact(self) -> None:
+        if self.edited:
+            raise Error(f"{self.root / MANIFEST} does not match its checksum: it was edited or is damaged. {CURE}")
+
+    def check_files(self) -> None:
+        for name in self.manifest.files:
+            self.file(name)
+
+    def file(self, name: str, *, quick: bool = False) -> Path:
+        """Return the path of a listed file, having checked it. If `quick`, only the header of a large one."""
+        self.check_intact()
+        record, path = self.manifest.files.get(name), self.root / name
+        if record is None:
+            raise Error(f"The manifest of {self.root} does not list {name}. {CURE}")
+        if self.repository:
+            self.repository.download(name)
         try:
             if (size := path.stat().st_size) != record.size:
-                raise Error(f"{path} has {size} bytes where the manifest says {record.size}. {_CURE}")
-            if checksum and file_digest(path) != record.sha256:
-                raise Error(f"{path} does not match its checksum. {_CURE}")
+                raise Error(f"{path} has {size} bytes where the manifest says {record.size}. {CURE}")
+            if quick and size > _HASHED_AT_LOAD:
+                matches = _header_digest(path) == record.header_sha256
+            else:
+                matches = file_digest(path) == record.sha256
         except OSError as error:
-            raise Error(f"Cannot read {path}: {error.strerror}. {_CURE}") from error
+            raise Error(f"Cannot read {path}: {error.strerror}. {CURE}") from error
+        if not matches:
+            raise Error(f"{path} does not match its checksum. {CURE}")
         return path
 
 
 def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
     """Describe a bundle from its manifest. No native code loads, so this works on any machine."""
-    manifest = Bundle.open(bundle).manifest
-    plan = manifest.plan
-    return msgspec.to_builtins(
-        {
-            "format": manifest.format,
-            "framekiln": manifest.framekiln,
-            "family": plan.family,
-            "source": manifest.source,
-            "random_weights": manifest.random_weights,
-            "dtype": plan.dtype,
-            "quantize": plan.quantize,
-            "only": None if plan.decoder.backbone else "frame",
-            "unused_tensors": plan.unused,
-            "context": plan.decoder.context,
-            "batches": list(manifest.batches),
-            "target": manifest.target,
-            "defaults": plan.defaults,
-            "pinned": plan.pinned,
-            "codec": plan.codec,
-            "artifacts": manifest.artifacts,
-            "files": manifest.files,
-            "verification": manifest.verification,
-        }
-    )
+    opened = Bundle.open(bundle)
+    opened.check_intact()
+    manifest, plan = opened.manifest, opened.manifest.plan
+    description = {
+        "format": manifest.format,
+        "framekiln": manifest.framekiln,
+        "family": plan.family,
+        "source": manifest.source,
+        "random_weights": manifest.random_weights,
+        "dtype": plan.dtype,
+        "quantize": plan.quantize,
+        "only": None if plan.decoder.backbone else "frame",
+        "unused_tensors": plan.unused,
+        "context": plan.decoder.context,
+        "defaults": plan.defaults,
+        "codec": plan.codec,
+        "builds": [msgspec.structs.asdict(build) for build in manifest.builds],
+        "files": manifest.files,
+    }
+    return msgspec.json.decode(msgspec.json.encode(description))
 
 
-def is_inside(name: str) -> bool:
-    """Whether a relative path stays within the folder that it is joined to."""
-    path = PurePosixPath(name)
-    return not path.is_absolute() and ".." not in path.parts and "\0" not in name
+def is_bundle(path: str | os.PathLike[str]) -> bool:
+    """Whether a folder has a manifest of ours, of any version."""
+    try:
+        msgspec.convert(json.loads((surviving(Path(path).expanduser()) / MANIFEST).read_bytes()), _Header)
+    except (OSError, ValueError, RecursionError):
+        return False
+    return True
 
 
 def describe_file(path: Path) -> File:
-    return File(path.stat().st_size, file_digest(path))
+    return File(path.stat().st_size, file_digest(path), _header_digest(path) if path.suffix == ".safetensors" else None)
 
 
-def write_manifest(root: Path, manifest: Manifest) -> None:
-    (root / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest), indent=1) + b"\n")
+def write_manifest(root: Path, manifest: Manifest | dict[str, Any]) -> None:
+    document = msgspec.to_builtins(manifest)
+    (root / MANIFEST).write_text(json.dumps(document | {"checksum": _checksum(document)}, indent=1) + "\n")
 
 
 def check_replaceable(path: Path) -> None:
@@ -108,11 +139,22 @@ def check_replaceable(path: Path) -> None:
     try:
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return
-        text = (path / MANIFEST).read_bytes()
-        msgspec.json.decode(text, type=_Header)
-        listed = {MANIFEST, *msgspec.json.decode(text)["files"]}
-    except (OSError, ValueError, KeyError, TypeError):
+        document = json.loads((path / MANIFEST).read_bytes())
+        msgspec.convert(document, _Header)
+        listed = {MANIFEST, *document["files"]}
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise Error(f"{path} exists and is not a bundle. Choose another output, or remove it yourself.") from None
-    found = (item.relative_to(path).as_posix() for item in path.rglob("*") if not item.is_dir())
+    found = (item.relative_to(path).as_posix() for item in path.rglob("*") if item.is_symlink() or not item.is_dir())
     if stray := next((name for name in found if name not in listed), None):
         raise Error(f"{path} holds {stray}, which is not part of the bundle. Move it away, or choose another output.")
+
+
+def _checksum(document: object) -> str:
+    """Layout does not count. The order of keys does, since a program's inputs are passed by position."""
+    return hashlib.sha256(json.dumps(document, separators=(",", ":")).encode()).hexdigest()
+
+
+def _header_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        length = file.read(8)
+        return hashlib.sha256(length + file.read(min(int.from_bytes(length, "little"), 2**27))).hexdigest()

@@ -5,11 +5,11 @@ Each row of a batch has one float32 row of `controls` for every channel, and one
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
 from typing import Any
 
-from .errors import Error
+from .errors import Error, unknown
 
 TEMPERATURE, TOP_K, TOP_P, REPETITION_PENALTY, PRESENCE_PENALTY = range(5)
 LIMIT = 5  # ids from this one up are masked: the pad code, or rows beyond the vocabulary
@@ -47,3 +47,12 @@ def check_setting(name: str, value: object) -> float:
         if math.isfinite(number) and holds(number):
             return number
     raise Error(f"{name} must be {wanted}, not {value!r}.")
+
+
+def check_pins(pins: Mapping[str, object]) -> dict[str, float]:
+    """Return settings to compile in, in column order. As in a request, a temperature of 0 holds for the stop too."""
+    valid = (*SETTINGS, *STOP_SETTINGS)
+    if stray := [name for name in pins if name not in valid]:
+        raise unknown("setting to pin:", stray[0], valid)
+    given = {"stop_temperature": 0, **pins} if pins.get("temperature") == 0 else pins
+    return {name: check_setting(name, given[name]) + 0.0 for name in valid if name in given}

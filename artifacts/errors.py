@@ -14,8 +14,12 @@ class HubError(Error):
     """The model hub could not supply a model."""
 
 
+class MisfitError(Error):
+    """A bundle has no programs that this machine can run."""
+
+
 class VerificationError(Error):
-    """Compiled programs disagree with their eager definitions."""
+    """Compiled programs disagree with their eager definitions, or one bundle with another."""
 
 
 def unknown(what: str, name: object, valid: Iterable[str]) -> Error:

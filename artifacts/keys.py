@@ -2,19 +2,58 @@
 
 import ast
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import msgspec
 
-from .manifest import Program, Target
+from .manifest import Artifact, Build, Plan, Program, Target, spell_pins
+
+Facts = dict[str, str]
 
 
-def artifact_key(program: Program, batch: int | None, target: Target, toolchain: dict[str, str]) -> str:
-    """Shapes, dtypes and pinned sampling settings are in `program`; the back end and its sources in `toolchain`."""
-    # Inputs are passed by position, so their order counts although the encoding sorts dictionaries.
-    parts = (program, list(program.inputs), batch, target, toolchain)
-    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
+def key_facts(
+    program: Program, batch: int | None, pinned: Mapping[str, float], target: Target, toolchain: Mapping[str, str]
+) -> Facts:
+    """What a key is the hash of, under names that can tell a user why two keys differ."""
+    # Inputs are passed by position, so their order counts.
+    shapes = ([(name, spec.shape) for name, spec in program.inputs.items()], program.dimensions)
+    return {
+        "definition": f"{program.kind} {_digest((program.config, program.outputs, program.writes))[:32]}",
+        "shapes": _digest(shapes)[:32],
+        "dtypes": _digest([spec.dtype for spec in program.inputs.values()])[:32],
+        "batch": str(batch or "any"),
+        "pinned": ", ".join(sorted(spell_pins(pinned))) or "nothing",
+        **{
+            name.replace("_", " "): value if isinstance(value, str) else " ".join(value)
+            for name, value in msgspec.structs.asdict(target).items()
+            if value
+        },
+        **toolchain,
+    }
+
+
+def facts_of(plan: Plan, build: Build, artifact: Artifact) -> Facts:
+    program, toolchain = plan.programs[artifact.program], build.toolchains[artifact.backend]
+    return key_facts(program, artifact.batch, artifact.pinned, build.target, toolchain)
+
+
+def artifact_key(facts: Facts) -> str:
+    return _digest(facts)
+
+
+def differences(old: Facts, new: Facts) -> list[str]:
+    """A phrase for each fact that differs. Hashes and long lists would say nothing, so they are only named."""
+    phrases = []
+    for name in old | new:
+        before, after = old.get(name, "none"), new.get(name, "none")
+        if before != after:
+            phrases.append(f"{name} {before} -> {after}" if max(len(before), len(after)) < 32 else name)
+    return phrases
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 def source_digest(files: Iterable[Path]) -> str:

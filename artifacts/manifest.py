@@ -2,20 +2,23 @@
 
 A *program* is compiled code with named inputs and outputs. A *routine* is a list of calls to programs: each input of
 a call is either bound to a weight or a state tensor, or takes the latest value of its name from the routine's
-arguments and earlier outputs. The *decoder* and the *codec* say which routines the runtime's loops run.
+arguments and earlier outputs. The *decoder* and the *codec* say which routines the runtime's loops run. All that is
+the *plan*, which no machine changes. A *build* is the plan's programs compiled for one target.
 """
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 FORMAT = 1
 BATCH = "batch"  # the dimension that a bucket fixes; every other named dimension is dynamic
 
-Count = Annotated[int, Meta(ge=1)]
-Index = Annotated[int, Meta(ge=0)]
+Count = Annotated[int, Meta(ge=1, le=2**62)]
+Index = Annotated[int, Meta(ge=0, le=2**62)]
 DType = Literal["float32", "bfloat16", "float16", "int64", "int8", "uint8"]
 Scalar = bool | int | float | str | None
+Pins = dict[str, float]  # sampling settings that are constants in the code; the others are inputs
 
 
 class Record(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -45,10 +48,20 @@ class Program(Record, frozen=True):
     dimensions: dict[str, Dimension]
     outputs: tuple[str, ...]
     writes: tuple[str, ...] = ()  # inputs that change in place
+    pinnable: tuple[str, ...] = ()  # the sampling settings that it reads
 
     @property
     def batched(self) -> bool:
         return any(BATCH in spec.shape for spec in self.inputs.values())
+
+    def form(self, batch: int | None, pins: Mapping[str, float]) -> tuple[int | None, Pins]:
+        """What counts of a bucket and of pinned settings for this program's code."""
+        return batch if self.batched else None, {name: pins[name] for name in self.pinnable if name in pins}
+
+    def pinned(self, pins: Mapping[str, float]) -> "Program":
+        """The program with those of `pins` that it reads as constants. Its inputs stay the same."""
+        own = {name.removeprefix("stop_"): value for name, value in self.form(None, pins)[1].items()}
+        return structs.replace(self, config=self.config | {"pinned": own}) if own else self
 
 
 class Artifact(Record, frozen=True):
@@ -59,6 +72,21 @@ class Artifact(Record, frozen=True):
     backend: str
     key: str
     file: str
+    pinned: Pins = {}
+
+    @property
+    def name(self) -> str:
+        return form_name(self.program, self.batch, self.pinned)
+
+
+def form_name(program: str, batch: int | None, pinned: Mapping[str, float]) -> str:
+    """Such as `code.head (batch 1, temperature=0)`. No two forms have the same name."""
+    details = [f"batch {batch}"] * (batch is not None) + spell_pins(pinned)
+    return f"{program} ({', '.join(details)})" if details else program
+
+
+def spell_pins(pins: Mapping[str, float]) -> list[str]:
+    return [f"{name}={float(value)!r}".removesuffix(".0") for name, value in pins.items()]
 
 
 class Rows(Record, frozen=True):
@@ -120,6 +148,7 @@ class Codec(Record, frozen=True):
     codebook_size: Count  # also the code that leaves a codebook out
     max_chunk: Count  # frames a call: the attention rings have room for no more
     window: Count  # frames after which the longest attention window is full
+    levels_clips: bool = False  # whether the model was trained on clips moved towards one loudness
 
 
 class Prompt(Record, frozen=True):
@@ -142,11 +171,14 @@ class Target(Record, frozen=True):
     torch: str
     cpu_features: tuple[str, ...]
     gpu_arch: str | None = None
+    cuda: str | None = None  # the toolkit that torch was built with
+    driver: str | None = None  # the oldest CUDA version that the driver may stop at
 
 
 class File(Record, frozen=True):
     size: Index
     sha256: str
+    header_sha256: str | None = None  # of a safetensors file, up to its first tensor
 
 
 class Check(Record, frozen=True):
@@ -176,10 +208,28 @@ class Plan(Record, frozen=True):
     programs: dict[str, Program]
     routines: dict[str, list[Call]]
     state: dict[str, TensorSpec]  # the first dimension of each counts slots
-    pinned: dict[str, float] = {}
     codec: Codec | None = None
     quantize: Literal["int8"] | None = None
     unused: list[str] = []  # the checkpoint's tensors that a frame-only build passed over
+
+    def forms(self, batches: Sequence[int], sampling: Sequence[Pins]) -> Iterator[tuple[str, int | None, Pins]]:
+        """Each (program, batch, pinned) that these variants need compiled, once."""
+        for name, program in self.programs.items():
+            forms = [program.form(batch, pins) for batch in batches for pins in sampling]
+            yield from ((name, *form) for index, form in enumerate(forms) if form not in forms[:index])
+
+
+class Build(Record, frozen=True):
+    """The programs for one target. It has a *variant* for each of `batches` with each of `sampling`."""
+
+    target: Target
+    batches: tuple[Count, ...]
+    sampling: list[Pins]  # the runtime takes the first that a request matches
+    backends: dict[str, str]  # the version of each that running needs
+    toolchains: dict[str, dict[str, str]]  # for each back end, what else went into its keys
+    artifacts: list[Artifact]
+    overlapping: tuple[str, ...] = ()  # kernels that wait for the previous one themselves; see runtime.overlap
+    verification: list[Check] = []  # empty if these programs have not yet run with these weights
 
 
 class Manifest(Record, frozen=True):
@@ -187,10 +237,6 @@ class Manifest(Record, frozen=True):
     framekiln: str
     source: str
     random_weights: bool
-    target: Target
-    batches: tuple[Count, ...]
     plan: Plan
-    artifacts: list[Artifact]
+    builds: list[Build]
     files: dict[str, File]
-    overlapping: tuple[str, ...] = ()  # kernels that wait for the previous one themselves; see runtime.overlap
-    verification: list[Check] = []

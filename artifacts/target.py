@@ -1,6 +1,8 @@
 """The machine that native code is made for, and whether this one can run it."""
 
+import ctypes
 import platform
+import re
 from pathlib import Path
 
 import torch
@@ -8,60 +10,81 @@ import torch
 from .errors import Error
 from .manifest import Target
 
-# Host code is compiled for the build machine's own processor. These are the extensions that a compiler may use.
+# CPU code is compiled for the build machine's own processor. These are the extensions that a compiler may use.
 _FEATURES = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "popcnt", "movbe", "gfni", "asimd", "sve", "bf16")
+_OLDEST_DRIVER = (12, 3)  # which can change a graph's edges
 
 
-def resolve_device(name: str | torch.device) -> torch.device:
-    """Return the device that `name` means, with its index if it is a GPU."""
+def parse_device(name: str | torch.device) -> torch.device:
     try:
-        device = torch.device(name)
-    except (RuntimeError, TypeError):
+        device = torch.device(name) if isinstance(name, str | torch.device) else None
+    except (RuntimeError, ValueError):
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise Error(f"Unknown device {name!r}. Choose cpu, cuda or cuda:N.")
+    return device if device.type == "cuda" else torch.device("cpu")
+
+
+def resolve_device(name: str | torch.device) -> torch.device:
+    """Return the device that `name` means here, with its index if it is a GPU."""
+    device = parse_device(name)
     if device.type == "cpu":
-        return torch.device("cpu")
+        return device
     if not torch.cuda.is_available():
         raise Error("CUDA was asked for, but torch finds no GPU here. Use a GPU machine, or build with --device cpu.")
     index = torch.cuda.current_device() if device.index is None else device.index
-    if index >= torch.cuda.device_count():
+    if not 0 <= index < torch.cuda.device_count():
         raise Error(f"There is no GPU cuda:{index}. Choose an index below {torch.cuda.device_count()}.")
     return torch.device("cuda", index)
 
 
 def this_machine(device: torch.device) -> Target:
-    on_gpu = device.type == "cuda"
-    return Target(
-        device="cuda" if on_gpu else "cpu",
-        system=platform.system(),
-        machine=platform.machine(),
-        torch=str(torch.__version__),
-        cpu_features=_cpu_features(),
-        gpu_arch="sm_{}{}".format(*torch.cuda.get_device_capability(device)) if on_gpu else None,
-    )
+    """The target of code built here. The host code of a CUDA program keeps to the processor family's baseline."""
+    common = (platform.system(), platform.machine(), str(torch.__version__))
+    if device.type == "cpu":
+        return Target("cpu", *common, _cpu_features())
+    toolkit = str(torch.version.cuda)
+    driver = "{}.{}".format(*max((*_numbers(toolkit)[:1], 0), _OLDEST_DRIVER))
+    return Target("cuda", *common, (), "sm_{}{}".format(*torch.cuda.get_device_capability(device)), toolkit, driver)
 
 
-def fitting_device(built: Target, name: str | torch.device | None) -> torch.device:
-    """Return the device to run a bundle on, or refuse. This comes before any native code loads."""
-    device = resolve_device(built.device if name is None else name)
+def misfit(built: Target, device: torch.device) -> str | None:
+    """Why code for `built` cannot run on this device, as a phrase that follows "was built"; None if it can."""
     here = this_machine(device)
     if here.device != built.device:
-        raise Error(f"This bundle was built for {built.device}. Build another with --device {here.device}.")
+        return f"for {built.device}, not {here.device}"
     for what, wanted, found in (
         ("the platform", f"{built.system} {built.machine}", f"{here.system} {here.machine}"),
-        ("torch", _series(built.torch), _series(here.torch)),
+        ("torch", series(built.torch), series(here.torch)),
         ("the GPU architecture", built.gpu_arch, here.gpu_arch),
+        ("a torch with CUDA", str(built.cuda).partition(".")[0], str(here.cuda).partition(".")[0]),
     ):
         if wanted != found:
-            raise Error(f"This bundle was built for {what} {wanted}, and this machine has {found}. Rebuild it here.")
-    if missing := sorted(set(built.cpu_features) - set(here.cpu_features)):
-        raise Error(f"This bundle needs CPU features that this machine lacks ({', '.join(missing)}). Rebuild it here.")
-    return device
+            return f"for {what} {wanted}, and this machine has {found}"
+    if missing := sorted(set(built.cpu_features) - set(_cpu_features())):
+        return f"for CPU features that this machine lacks ({', '.join(missing)})"
+    if built.driver and here.driver and (driver := _driver()) < _numbers(built.driver):
+        return "for a driver of CUDA {} or later, and this machine's stops at {}.{}".format(built.driver, *driver)
+    return None
 
 
-def _series(version: str) -> str:
+def describe(target: Target) -> str:
+    return f"{target.gpu_arch or 'cpu'}, {target.system} {target.machine}, torch {target.torch}"
+
+
+def series(version: str) -> str:
+    """A version without its patch number, within which compiled code stays valid."""
     return ".".join(version.split(".")[:2])
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]{1,9}", version)))
+
+
+def _driver() -> tuple[int, int]:
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
 
 
 def _cpu_features() -> tuple[str, ...]:

@@ -1,32 +1,49 @@
-"""`framekiln build`."""
+"""`framekiln build` and `framekiln rebind`."""
 
 import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ..artifacts.errors import Error
-from .shared import note, numbers
+from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print_table
+
+if TYPE_CHECKING:
+    from ..aot.matrix import Planned
+
+_OUTPUT = typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")
 
 
 def build(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a checkpoint's folder.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to write.")],
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="[MODEL]", help="A hub id, a checkpoint's folder, a bundle to add to, or a recipe file."
+        ),
+    ] = "kiln.toml",
+    output: Annotated[Path | None, _OUTPUT] = None,
     codec: Annotated[str | None, typer.Option(help="A hub id, a folder or `none`. Default: the model's own.")] = None,
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: a GPU if there is one.")] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N, or several with commas. Default: a GPU if there is one.")
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(help="float32 (default on a CPU), bfloat16 (default on a GPU) or float16.")
     ] = None,
-    backend: Annotated[str, typer.Option(help="What compiles the programs.")] = "inductor",
+    backend: Annotated[str | None, typer.Option(help="What compiles the programs. Default: inductor.")] = None,
     batch: Annotated[str | None, typer.Option(help="Batch sizes to compile. Default: 1, and 1,2 for v1.5.")] = None,
     context: Annotated[
         int | None, typer.Option(help="Rows of prompt and output together. Default: 2048 or 4096.")
     ] = None,
     pin: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Compile a sampling setting in as a constant.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE", help="Compile a sampling setting in. `none` adds a variant that takes any settings."
+        ),
     ] = None,
     quantize: Annotated[str | None, typer.Option(metavar="int8", help="Store the layers' matrices in 8 bits.")] = None,
     only: Annotated[
@@ -35,32 +52,93 @@ def build(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Build a released model's shape, with no download.")
     ] = False,
+    jobs: Annotated[int | None, typer.Option(help="Compilers at a time. Default: what the machine allows.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would compile and why, and stop.")] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Compile a model into a bundle, and check it against the eager model."""
-    from ..aot.build import build as build_bundle
+    """Compile a model into a bundle, and check it against the eager model. With no MODEL, build kiln.toml."""
+    options: dict[str, Any] = {
+        "codec": codec,
+        "device": device,
+        "dtype": dtype,
+        "backend": backend,
+        "batch": None if batch is None else numbers("--batch", batch),
+        "context": context,
+        "pin": _sampling(pin) if pin else None,
+        "quantize": quantize,
+        "only": only,
+        "random_weights": random_weights or None,
+    }
+    from_file = model.lower().endswith(".toml") and not Path(model).is_dir()
+    if from_file and (given := [name for name, value in (options | {"output": output}).items() if value is not None]):
+        raise Error(
+            f"--{given[0].replace('_', '-')} goes with a MODEL. Name one, or set it in the recipe file {model}."
+        )
+    if not from_file and output is None:
+        raise Error(f"Say where to write the bundle: framekiln build {model} -o BUNDLE.")
 
+    from ..aot import build as building
+    from ..aot import matrix
+    from ..aot.kiln_file import read_kiln_file
+    from ..aot.order import Order
+
+    orders = read_kiln_file(model) if output is None else [Order.check(model, output, **options)]
+    if dry_run:
+        (print_json if as_json else _print_plan)(matrix.dry_run(orders))
+        return
+    with _timed([order.output for order in orders], "Built", as_json):
+        if from_file:
+            matrix.build_all(model, jobs=jobs, progress=note)
+        else:
+            building.fulfil(orders[0], note, jobs)
+
+
+def rebind(
+    bundle: BundlePath,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder, of the bundle's shape.")],
+    output: Annotated[Path, _OUTPUT],
+    codec: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: keep the bundle's.")] = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Put a fine-tune's weights under a bundle's compiled programs, and check the result. Needs no compiler."""
+    from ..aot.rebind import rebind as rebind_bundle
+
+    with _timed([output], "Rebound", as_json):
+        rebind_bundle(bundle, model, output, codec=codec, device=device, progress=note)
+
+
+@contextmanager
+def _timed(outputs: list[Path], verb: str, as_json: bool) -> Iterator[None]:
     started = time.monotonic()
-    batches: list[Any] | None = None if batch is None else numbers("--batch", batch)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # a cancelled CI job cleans up too
     try:
-        build_bundle(
-            model,
-            output,
-            codec=codec,
-            device=device,
-            dtype=dtype,
-            backend=backend,
-            batch=batches,
-            context=context,
-            pin=dict(map(_pin, pin or [])),
-            quantize=quantize,
-            only=only,
-            random_weights=random_weights,
-            progress=note,
-        )
+        yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-    print(f"Built and verified {output} in {time.monotonic() - started:.0f} s.")
+    names, seconds = [str(output) for output in outputs], time.monotonic() - started
+    if as_json:
+        print_json({"bundles": names, "seconds": seconds})
+    else:
+        print(f"{verb} and verified {', '.join(names)} in {seconds:.0f} s.")
+
+
+def _print_plan(planned: list["Planned"]) -> None:
+    for output in dict.fromkeys(item.output for item in planned):
+        print(output)
+        rows = [
+            (item.artifact, item.device, "compile" if item.compiles else "reuse", item.why)
+            for item in planned
+            if item.output == output
+        ]
+        print_table(("Program", "Device", "Action", "Why"), rows)
+        print()
+    print(f"Would compile {sum(item.compiles for item in planned)} of {len(planned)} programs.")
+
+
+def _sampling(texts: list[str]) -> list[dict[str, float]]:
+    pins = dict(_pin(text) for text in texts if text != "none")
+    return [pins, {}] if "none" in texts else [pins]
 
 
 def _pin(text: str) -> tuple[str, float]:

@@ -1,26 +1,34 @@
-"""`framekiln verify`, `inspect` and `bench`."""
+"""`framekiln verify`, `inspect`, `diff` and `bench`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
-from ..artifacts.manifest import Check
-from .shared import AsJson, BundlePath, Device, note, print_json
+from ..artifacts.errors import VerificationError
+from ..artifacts.manifest import Build, Check, spell_pins
+from .shared import AsJson, BundlePath, Device, note, print_json, print_table
 
 if TYPE_CHECKING:
     from ..aot.bench import Report
 
 
-def verify(bundle: BundlePath, device: Device = None, as_json: AsJson = False) -> None:
-    """Check a bundle's checksums, and its compiled programs against the eager ones. Exits with 1 if they differ."""
+def verify(
+    bundle: BundlePath,
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Also compare with this checkpoint's eager model.")
+    ] = None,
+    codec: Annotated[str | None, typer.Option(help="That model's codec. Default: the bundle's own.")] = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a bundle's checksums, and replay its golden inputs on this machine. Exits with 1 if the outputs differ."""
     from ..aot import verify as verifying
 
-    checks = verifying.verify(bundle, device)
+    checks = verifying.verify(bundle, device, against=against, codec=codec)
     if as_json:
-        rows = [msgspec.structs.asdict(check) | {"passed": check.passed} for check in checks]
-        print_json({"passed": all(check.passed for check in checks), "checks": rows})
+        print_json({"passed": all(check.passed for check in checks), "checks": _as_rows(checks)})
     else:
         print("Every file matches its checksum.")
         _print_checks(checks)
@@ -30,33 +38,75 @@ def verify(bundle: BundlePath, device: Device = None, as_json: AsJson = False) -
 def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
     """Describe a bundle, without loading its code."""
     from ..artifacts import bundle as bundles
+    from ..artifacts.target import describe
 
     found = bundles.inspect(bundle)
     if as_json:
         print_json(found)
         return
-    target, codec = found["target"], found["codec"]
+    codec = found["codec"]
     facts = {
         "Model": f"{found['source']} ({found['family']}{', random weights' if found['random_weights'] else ''})",
         "Built by": f"framekiln {found['framekiln']}, format {found['format']}",
-        "Runs on": f"{target.get('gpu_arch', 'cpu')}, {target['system']} {target['machine']}, torch {target['torch']}",
         "Weights": found["dtype"] + (f", layers in {found['quantize']}" if found["quantize"] else ""),
-        "Shape": f"context {found['context']}, batch {', '.join(map(str, found['batches']))}",
+        "Context": found["context"],
         "Parts": "the frame part only" if found["only"] else "the whole model",
         "Codec": f"{codec['source']}, {codec['sample_rate']} Hz, {codec['channels']} ch" if codec else "none",
         "Defaults": _pairs(found["defaults"]),
-        "Pinned": _pairs(found["pinned"]) or "nothing: every sampling setting is an input",
         "Size": f"{sum(file['size'] for file in found['files'].values()) / 1e6:.1f} MB",
     }
-    for name, value in facts.items():
-        print(f"{name:<9} {value}")
-    rows = [
-        (item["program"], str(item["batch"] or "any"), item["backend"], item["key"][:16]) for item in found["artifacts"]
-    ]
-    _print_table(("Program", "Batch", "Back end", "Key"), rows)
-    _print_checks(msgspec.convert(found["verification"], list[Check]))
+    _print_facts(facts)
+    for build in msgspec.convert(found["builds"], list[Build]):
+        print()
+        sampling = " | ".join(", ".join(spell_pins(pins)) or "any" for pins in build.sampling)
+        _print_facts(
+            {"Runs on": describe(build.target), "Batch": ", ".join(map(str, build.batches)), "Sampling": sampling}
+        )
+        print_table(("Program", "Back end", "Key"), [(a.name, a.backend, a.key[:16]) for a in build.artifacts])
+        if build.verification:
+            _print_checks(build.verification)
+        else:
+            print("\nThese programs have not run with these weights. Run `framekiln verify` on their target.")
     if found["unused_tensors"]:
         print("\nTensors of the checkpoint that were left out:", *found["unused_tensors"], sep="\n  ")
+
+
+def diff(
+    before: Annotated[str, typer.Argument(metavar="A", help="The bundle to compare with.")],
+    after: Annotated[str, typer.Argument(metavar="B", help="The bundle to judge.")],
+    tolerance: Annotated[
+        float | None, typer.Option(help="On the logits' relative error. Default: the coarser dtype's bound.")
+    ] = None,
+    max_slowdown: Annotated[
+        float | None, typer.Option(metavar="PERCENT", help="Fail if B is slower than A by more than this.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on any changed key, file or default too.")] = False,
+    seconds: Annotated[float, typer.Option(help="How long to repeat each timing. 0 times nothing.")] = 1.0,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report what changed from A to B in keys, numerics and speed. Exits with 1 if B is a regression."""
+    from ..aot.diff import diff as compare
+
+    found = compare(
+        before, after, device, tolerance=tolerance, max_slowdown=max_slowdown, strict=strict, seconds=seconds
+    )
+    if as_json:
+        print_json({"passed": not found.failures, **vars(found), "numerics": _as_rows(found.numerics)})
+    else:
+        for title, lines in (("Model", found.facts), ("Keys", found.keys)):
+            print(f"{title}:" if lines else f"{title}: the same.", *lines, sep="\n  ")
+        if found.numerics:
+            _print_checks(found.numerics)
+        rows = [
+            (item.name, f"{item.before_ms:.3f}", f"{item.after_ms:.3f}", f"{item.after_ms / item.before_ms - 1:+.1%}")
+            for item in found.speed
+        ]
+        if rows:
+            print_table(("A step", "A, ms", "B, ms", "Change"), rows)
+        print("", *found.notes, sep="\n")
+    if found.failures:
+        raise VerificationError(f"From {before} to {after}, {'; '.join(found.failures)}.")
 
 
 def bench(
@@ -94,7 +144,7 @@ def _print_report(report: "Report") -> None:
         ("share of bandwidth", ".1%", [timing.bandwidth_share for timing in timings]),
     ]
     rows = [(name, *(format(value, form) for value in values)) for name, form, values in figures if None not in values]
-    _print_table(("", *(timing.mode for timing in timings)), rows)
+    print_table(("", *(timing.mode for timing in timings)), rows)
     print(f"\nA {unit} reads {report.weights_mb_a_step:.0f} MB of weights.")
     print(f"Floors at the measured {report.bandwidth_gb_s:.0f} GB/s: {_times(report.floors_ms)}.")
     if report.batches_ms:
@@ -111,6 +161,15 @@ def _pairs(values: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in values.items())
 
 
+def _print_facts(facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        print(f"{name:<9} {value}")
+
+
+def _as_rows(checks: Iterable[Check]) -> list[dict[str, Any]]:
+    return [msgspec.structs.asdict(check) | {"passed": check.passed} for check in checks]
+
+
 def _print_checks(checks: Iterable[Check]) -> None:
     rows = [
         (
@@ -121,16 +180,4 @@ def _print_checks(checks: Iterable[Check]) -> None:
         )
         for check in checks
     ]
-    _print_table(("Check", "Found", "Bound", "Result"), rows)
-
-
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-
-    table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    print()
-    Console(markup=False, highlight=False).print(table)
+    print_table(("Check", "Found", "Bound", "Result"), rows)

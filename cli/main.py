@@ -7,11 +7,21 @@ import typer
 
 from .. import __version__
 from ..artifacts.errors import Error, VerificationError
-from . import building, checking, running
+from . import building, cache, checking, running
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (building.build, running.speak, running.generate, checking.verify, checking.inspect, checking.bench):
+for command in (
+    building.build,
+    building.rebind,
+    running.speak,
+    running.generate,
+    checking.verify,
+    checking.inspect,
+    checking.diff,
+    checking.bench,
+):
     app.command()(command)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(asked: bool) -> None:

@@ -141,7 +141,7 @@ def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     return settings
 
 
-def _load(bundle: Path, device: str | None) -> Any:
+def _load(bundle: str, device: str | None) -> Any:
     from ..runtime.model import load
 
     model = load(bundle, device)

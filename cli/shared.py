@@ -1,7 +1,7 @@
 """Arguments and output that several commands have in common."""
 
 import sys
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Annotated
 
 import msgspec
@@ -9,7 +9,7 @@ import typer
 
 from ..artifacts.errors import Error
 
-BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by `framekiln build`.")]
+BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder made by `framekiln build`, or a hub id.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -21,6 +21,18 @@ def note(message: str) -> None:
 
 def print_json(value: object) -> None:
     print(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*header, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    print()
+    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
 
 
 def numbers(option: str, text: str) -> list[int | float]:

@@ -48,6 +48,8 @@ def weigh(scores: Tensor, controls: Tensor, pinned: Mapping[str, float]) -> Tens
     """
     temperature, top_k, top_p, *_ = _settings(controls, pinned)
     size = scores.shape[1]
+    if pinned.get("top_k") == 0 and pinned.get("top_p") == 1:  # nothing is cut off, so nothing needs ranking
+        return ((scores - scores.amax(-1, keepdim=True)) / temperature.clamp(min=MIN_TEMPERATURE)).exp()
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
     kth = ranked.gather(1, torch.where(top_k >= 1, top_k.clamp(max=size), size).long() - 1)
     weights = torch.where(ranked >= kth, ((ranked - ranked[:, :1]) / temperature.clamp(min=MIN_TEMPERATURE)).exp(), 0.0)

@@ -15,7 +15,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..artifacts.bundle import is_inside
+from ..artifacts.consistency import is_inside
 from ..artifacts.errors import Error
 from .source import Source
 
@@ -136,6 +136,25 @@ class RandomCheckpoint(Checkpoint):
         else:
             noise = noise * shape[1] ** -0.5
         return noise.bfloat16().repeat(-(-count // len(noise)))[:count].view(shape)
+
+    def untaken(self) -> list[str]:
+        return []
+
+
+class Outline(Checkpoint):
+    """A checkpoint's config with tensors that have shapes and no values. A recipe run on it gives the same programs."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name, self.label = checkpoint.name, checkpoint.label
+        self.config, self.source = checkpoint.config, checkpoint.source
+
+    def has(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        if math.prod(shape) > 2**34:
+            raise self.unsupported(f"it calls for {name} with the shape {list(shape)}, which no model has")
+        return torch.empty(shape, device="meta")
 
     def untaken(self) -> list[str]:
         return []

@@ -1,7 +1,7 @@
 """A plan under construction: recipes add weights, state and calls to it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Literal, cast
 
 import torch
@@ -30,7 +30,6 @@ class Options:
     dtype: DType = "float32"
     context: int | None = None
     codec: str | None = None
-    pinned: dict[str, float] = field(default_factory=dict)
     quantize: Literal["int8"] | None = None
     only_frame: bool = False
 
@@ -91,6 +90,7 @@ class Draft:
         state: Mapping[str, str] | None = None,
         dimensions: Mapping[str, Dimension] | None = None,
         width: int | None = None,
+        pinnable: tuple[str, ...] = (),
     ) -> Call:
         """A call of `definition`. Calls with the same signature share one program, named after the first of them.
 
@@ -109,6 +109,7 @@ class Draft:
             dimensions=dict(dimensions or {}),
             outputs=definition.outputs,
             writes=definition.writes,
+            pinnable=pinnable,
         )
         return Call(self._intern(name, program), dict(weights), dict(state), width)
 
@@ -130,7 +131,6 @@ class Draft:
             self.programs,
             self.routines,
             self.state,
-            options.pinned,
             codec,
             options.quantize,
             self.unused,

@@ -1,18 +1,24 @@
-"""Which recipe builds which model type."""
+"""Which recipe builds which model type: our own, or one that another package registers."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from importlib import metadata
 
+import torch
 from torch import Tensor
 
+from ..artifacts.consistency import plan_faults
 from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import Plan
 from . import moss_codec, moss_local, moss_local_v15, moss_nano, text
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Outline
 from .draft import Draft, Options
 from .released import open_checkpoint
 
-RECIPES: dict[str, Callable[[Checkpoint, Draft], Plan]] = {
+Recipe = Callable[[Checkpoint, Draft], Plan]
+ENTRY_POINTS = "framekiln.recipes"  # each is named after the model type that it builds
+RECIPES: dict[str, Recipe] = {
     "llama": text.recipe,
     "moss_tts_delay": moss_local.recipe,
     "moss_tts_local": moss_local_v15.recipe,
@@ -30,15 +36,34 @@ class Prepared:
     weights: dict[str, Tensor]
     files: dict[str, bytes]
     batches: tuple[int, ...]
+    plugin: str | None = None  # the recipe, if it is another package's
 
 
-def prepare(model: str, options: Options, *, random_weights: bool = False) -> Prepared:
+def prepare(model: str, options: Options, *, random_weights: bool = False, outline: bool = False) -> Prepared:
+    """An `outline` reads no weights and takes no memory. It has the right programs, and weights of the right sizes."""
     checkpoint = open_checkpoint(model, random_weights=random_weights)
     model_type = checkpoint.config.get("model_type")
     if model_type in moss_codec.MODEL_TYPES:
         raise Error(f"{model} is a codec. Build a speech model, and give this one with --codec.")
+    (recipe, plugin), draft = _find_recipe(model_type), Draft(options)
+    with torch.device("meta") if outline else nullcontext():
+        plan = recipe(Outline(checkpoint) if outline else checkpoint, draft)
+    if fault := next(plan_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan":
+        raise Error(f"The recipe for {model_type} gave a result that cannot run: {fault}. Report this to its authors.")
+    return Prepared(checkpoint.label, plan, draft.weights, draft.files, draft.batches, plugin)
+
+
+def _find_recipe(model_type: object) -> tuple[Recipe, str | None]:
+    """Another package's recipe comes before ours, so that it keeps working if we later take on its model type."""
+    points = metadata.entry_points(group=ENTRY_POINTS)
+    found = {point.value: point for point in points if point.name == model_type}
+    if len(found) > 1:
+        raise Error(f"Two packages have a recipe for {model_type}: {' and '.join(sorted(found))}. Uninstall one.")
+    for name, point in found.items():
+        try:
+            return point.load(), name
+        except Exception as error:  # importing another package can fail in any way
+            raise Error(f"Cannot load {name}, the recipe for {model_type}: {error!r}. Reinstall it.") from error
     if not isinstance(model_type, str) or model_type not in RECIPES:
-        raise unknown("model type", model_type, RECIPES)
-    draft = Draft(options)
-    plan = RECIPES[model_type](checkpoint, draft)
-    return Prepared(checkpoint.label, plan, draft.weights, draft.files, draft.batches)
+        raise unknown("model type", model_type, {*RECIPES, *points.names})
+    return RECIPES[model_type], None

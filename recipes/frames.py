@@ -11,13 +11,14 @@ from torch import Tensor
 from ..artifacts.errors import Error
 from ..artifacts.manifest import BATCH, Call, Channel, Codec, Rows
 from . import moss_codec
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, Outline
 from .draft import Draft, floats
 from .programs import Adapter
 from .released import open_checkpoint
 from .stacks import Stack, head
 
 Codebooks = Annotated[int, msgspec.Meta(ge=1, le=256)]
+Codes = Annotated[int, msgspec.Meta(ge=1, le=2**16)]
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ def add_channels(
             weights["feedback"] = draw.feedback
             if (table := local.tabulate(draft.weight(draw.feedback))) is not None:
                 weights |= draft.add_weights(name, {"feedback_qkv": table}, draft.dtype)
-        kind, prefix = ("code.head", "") if index else ("decision.head", "stop_")
-        draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, prefix)]
+        kind = "code.head" if index else "decision.head"
+        draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, decides=not index)]
         channels.append(Channel(name, len(draft.weight(weights["head"])), draw.limit, position))
         calls = [] if draw.feedback is None else local.step(projected="feedback_qkv" in weights)
         position += draw.feedback is not None
@@ -89,11 +90,15 @@ def finish(checkpoint: Checkpoint, draft: Draft, *skipped: str) -> None:
         checkpoint.finish(*skipped)
 
 
-def add_codec(checkpoint: Checkpoint, draft: Draft, own: str | None, codebooks: int, size: int) -> Codec | None:
+def add_codec(
+    checkpoint: Checkpoint, draft: Draft, own: str | None, codebooks: int, size: int, *, levels_clips: bool = True
+) -> Codec | None:
     """The codec that the build names, or else the model's `own`. A frame-only build has none unless it names one."""
     name = draft.options.codec or ("none" if draft.options.only_frame else own)
     if name is None:
         raise Error(f"{checkpoint.name} does not name its codec. Give --codec MODEL, or --codec none for codes only.")
     if name == "none":
         return None
-    return moss_codec.add_codec(open_checkpoint(name, random_weights=checkpoint.source is None), draft, codebooks, size)
+    codec = open_checkpoint(name, random_weights=checkpoint.source is None)
+    spec = moss_codec.add_codec(Outline(codec) if isinstance(checkpoint, Outline) else codec, draft, codebooks, size)
+    return msgspec.structs.replace(spec, levels_clips=levels_clips)

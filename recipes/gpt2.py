@@ -5,19 +5,18 @@ from typing import Literal
 import msgspec
 from torch import Tensor
 
-from ..artifacts.manifest import Count
 from .checkpoint import Checkpoint
 from .draft import Draft
-from .layers import Positive, Shape, check_heads, layer_norm, linear, pairs_to_halves, rope_frequencies
+from .layers import Depth, Positive, Shape, Size, check_heads, layer_norm, linear, pairs_to_halves, rope_frequencies
 from .stacks import Stack
 
 
 class Config(msgspec.Struct, kw_only=True):
-    n_embd: Count
-    n_head: Count
+    n_embd: Size
+    n_head: Size
     position_embedding_type: Literal["rope"]
-    n_layer: Count = 1
-    n_inner: Count | None = None
+    n_layer: Depth = 1
+    n_inner: Size | None = None
     activation_function: Literal["gelu_new", "gelu", "silu"] = "gelu_new"
     layer_norm_epsilon: Positive = 1e-5
     rope_base: Positive = 10000.0

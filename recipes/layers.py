@@ -11,6 +11,8 @@ from torch import Tensor
 from .checkpoint import Checkpoint
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**22)]
+Depth = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Llama's transformer, and Qwen3's, which adds q/k norms. The larger MOSS models have the latter as their backbone."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -10,8 +12,10 @@ from torch import Tensor
 from ..artifacts.manifest import Count, Index
 from .checkpoint import Checkpoint
 from .draft import Draft
-from .layers import Positive, Shape, check_heads, linear, rope_frequencies, swiglu
+from .layers import Depth, Positive, Shape, Size, check_heads, linear, rope_frequencies, swiglu
 from .stacks import Stack
+
+ReadLayer = Callable[[Checkpoint, str, Shape], dict[str, Tensor]]  # the layer at a prefix, as `programs.Block` takes it
 
 
 class _Rope(msgspec.Struct):
@@ -26,15 +30,15 @@ class _Rope(msgspec.Struct):
 
 
 class Config(msgspec.Struct):
-    hidden_size: Count
-    intermediate_size: Count
-    num_hidden_layers: Count
-    num_attention_heads: Count
-    vocab_size: Count
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Depth
+    num_attention_heads: Size
+    vocab_size: Size
     model_type: Literal["llama", "qwen3"] = "qwen3"
     max_position_embeddings: Count = 2048
-    num_key_value_heads: Count | None = None
-    head_dim: Annotated[int, msgspec.Meta(ge=2, multiple_of=2)] | None = None
+    num_key_value_heads: Size | None = None
+    head_dim: Annotated[int, msgspec.Meta(ge=2, le=512, multiple_of=2)] | None = None
     hidden_act: Literal["silu"] = "silu"
     rms_norm_eps: Positive = 1e-6
     rope_theta: Positive = 10000.0
@@ -50,7 +54,15 @@ class Config(msgspec.Struct):
 
 
 def stack(
-    checkpoint: Checkpoint, draft: Draft, prefix: str, scope: str, config: Config, capacity: int, *, rope: bool = True
+    checkpoint: Checkpoint,
+    draft: Draft,
+    prefix: str,
+    scope: str,
+    config: Config,
+    capacity: int,
+    *,
+    rope: bool = True,
+    read_layer: ReadLayer | None = None,
 ) -> Stack:
     heads, qwen = config.num_attention_heads, config.model_type == "qwen3"
     shape = Shape(
@@ -69,7 +81,8 @@ def stack(
     if shape.head_size > 512:
         raise checkpoint.unsupported("head_dim must be at most 512")
     norm = {"norm": checkpoint.take(f"{prefix}.norm.weight", shape.width)}
-    layers = (_layer(checkpoint, f"{prefix}.layers.{i}", shape, config) for i in range(config.num_hidden_layers))
+    read = read_layer or partial(_layer, config=config)
+    layers = (read(checkpoint, f"{prefix}.layers.{i}", shape) for i in range(config.num_hidden_layers))
     frequencies = _frequencies(checkpoint, config, shape.head_size) if rope else None
     return Stack(draft, scope, shape, layers, norm, frequencies, capacity)
 

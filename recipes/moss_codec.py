@@ -17,29 +17,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..artifacts.errors import Error
-from ..artifacts.manifest import Call, Codec, Count, Dimension
+from ..artifacts.manifest import Call, Codec, Dimension
 from .checkpoint import Checkpoint
 from .draft import SLOTS, Draft, floats, ids
-from .layers import Positive, check_heads, layer_norm, pairs_to_halves, rope_frequencies
+from .layers import Depth, Positive, Size, check_heads, layer_norm, pairs_to_halves, rope_frequencies
 from .programs import Project, Quantize, WindowBlock
 from .stacks import embedding
 
 MODEL_TYPES = ("moss-audio-tokenizer", "speech_tokenizer")
 _TOKENS = {"count": Dimension(typical=64, most=2**15)}
 _LONGEST_RING = 2**15
+_WIDEST = 2**14
 
 
 class _Patch(msgspec.Struct, tag_field="module_type", tag="PatchedPretransform"):
-    patch_size: Count
+    patch_size: Size
 
 
 class _Stage(msgspec.Struct, tag_field="module_type", tag="Transformer"):
-    input_dimension: Count
-    d_model: Count
-    output_dimension: Count
-    num_heads: Count
-    num_layers: Count
-    dim_feedforward: Count
+    input_dimension: Size
+    d_model: Size
+    output_dimension: Size
+    num_heads: Size
+    num_layers: Depth
+    dim_feedforward: Size
     causal: bool
     layer_scale: float  # only an initial value, but without one a stage has no scale tensors
     norm: Literal["layer_norm"]
@@ -50,23 +51,23 @@ class _Stage(msgspec.Struct, tag_field="module_type", tag="Transformer"):
 
 
 class _Quantizer(msgspec.Struct):
-    input_dim: Count
-    rvq_dim: Count
-    output_dim: Count
-    codebook_dim: Count
-    codebook_size: Count
-    num_quantizers: Count
+    input_dim: Size
+    rvq_dim: Size
+    output_dim: Size
+    codebook_dim: Size
+    codebook_size: Size
+    num_quantizers: Size
     quantizer_type: Literal["rlfq"] = "rlfq"
 
 
 class _Config(msgspec.Struct):
-    sampling_rate: Count
-    downsample_rate: Count
+    sampling_rate: Size
+    downsample_rate: Size
     encoder_kwargs: list[_Patch | _Stage]
     decoder_kwargs: list[_Patch | _Stage]
     quantizer_kwargs: _Quantizer
     causal_transformer_context_duration: Positive = 10.0
-    number_channels: Count = 1
+    number_channels: Size = 1
     enable_channel_interleave: bool = True
 
     @property
@@ -159,6 +160,8 @@ def _add_side(
             if tokens.denominator != 1 or width.denominator != 1:
                 raise checkpoint.unsupported(f"the patch_size of {prefix} does not divide its input")
             joint.patch(module.patch_size, merge=encoding)
+            if joint.group * joint.width > _WIDEST:
+                raise checkpoint.unsupported(f"{prefix} makes rows wider than {_WIDEST}")
             continue
         seconds = module.context_duration or config.causal_transformer_context_duration
         window = round(float(tokens * config.sampling_rate / config.downsample_rate) * seconds)
@@ -186,7 +189,7 @@ def _projection(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> T
 def _project(draft: Draft, scope: str, weight: Tensor, bias: Tensor | None = None) -> Call:
     tensors = {"weight": weight, "bias": torch.zeros(len(weight)) if bias is None else bias}
     inputs = {"x": floats("count", "in"), "weight": floats("out", "in"), "bias": floats("out")}
-    sizes = _TOKENS | {"in": Dimension(256, 2**14), "out": Dimension(512, 2**14)}
+    sizes = _TOKENS | {"in": Dimension(256, _WIDEST), "out": Dimension(512, _WIDEST)}
     weights = draft.add_weights(scope, tensors, torch.float32)
     return draft.call("codec.project", Project(), inputs, weights, dimensions=sizes, width=weight.shape[1])
 
@@ -242,7 +245,8 @@ def _add_quantizer(checkpoint: Checkpoint, draft: Draft, config: _Quantizer, cod
         codebook = checkpoint.take(
             f"quantizer.quantizers.{k}.codebook.weight", config.codebook_size, config.codebook_dim
         ).float()
-        if k == 0:  # every model has the first codebook, so bundles that share a codec agree on its fingerprint
+        # Every model has the first codebook, so bundles that share a codec agree on its fingerprint.
+        if k == 0 and not codebook.is_meta:
             digest.update(codebook.numpy().tobytes())
         down, down_bias = _pointwise(checkpoint, f"quantizers.{k}.in_proj", config.codebook_dim, config.rvq_dim)
         up = _pointwise(checkpoint, f"quantizers.{k}.out_proj", config.rvq_dim, config.codebook_dim)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 import msgspec
 from torch import Tensor
 
-from ..artifacts.manifest import Count, Decoder, Frames, Index, Plan, Prompt
+from ..artifacts.manifest import Decoder, Frames, Index, Plan, Prompt
 from ..kernels.ops import DEFINITIONS
 from . import frames, llama
 from .checkpoint import Checkpoint
 from .draft import Draft
-from .layers import swiglu
+from .layers import Depth, Size, swiglu
 from .programs import Adapter
 from .released import CODEC_V1
 from .stacks import embedding, seen_width
@@ -33,12 +33,12 @@ DEFAULTS: dict[str, int | float | list[int]] = {
 class _Config(msgspec.Struct):
     language_config: llama.Config
     n_vq: frames.Codebooks = 32
-    audio_vocab_size: Count = 1024
-    audio_pad_code: Count = 1024
-    local_hidden_size: Count = 1536
-    local_ffn_hidden_size: Count = 8960
-    local_num_layers: Count = 4
-    additional_mlp_ffn_hidden_size: Count = 2048
+    audio_vocab_size: frames.Codes = 1024
+    audio_pad_code: frames.Codes = 1024
+    local_hidden_size: Size = 1536
+    local_ffn_hidden_size: Size = 8960
+    local_num_layers: Depth = 4
+    additional_mlp_ffn_hidden_size: Size = 2048
     im_start_token_id: Index = 151644
     im_end_token_id: Index = 151645
     audio_start_token_id: Index = 151652

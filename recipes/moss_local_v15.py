@@ -9,10 +9,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from ..artifacts.manifest import Count, Decoder, Frames, Index, Plan, Prompt, Rows
+from ..artifacts.manifest import Decoder, Frames, Index, Plan, Prompt, Rows
 from . import frames, gpt2, llama
 from .checkpoint import Checkpoint
 from .draft import Draft
+from .layers import Depth
 from .released import CODEC_V2
 from .stacks import embedding, join_tables, seen_width
 from .tokenizer_files import add_tokenizer
@@ -36,12 +37,12 @@ class _Config(msgspec.Struct):
     qwen3_config: llama.Config | None = None
     language_config: llama.Config | None = None
     n_vq: frames.Codebooks = 12
-    audio_vocab_size: Count = 1024
-    audio_codebook_sizes: list[Count] | None = None
-    audio_pad_code: Count | None = None
-    audio_pad_token_id: Count = 1024
+    audio_vocab_size: frames.Codes = 1024
+    audio_codebook_sizes: list[frames.Codes] | None = None
+    audio_pad_code: frames.Codes | None = None
+    audio_pad_token_id: frames.Codes = 1024
     local_text_head_mode: Literal["binary", "full_vocab"] = "binary"
-    local_transformer_layers: Count | None = None
+    local_transformer_layers: Depth | None = None
     im_start_token_id: Index = 151644
     im_end_token_id: Index = 151645
     audio_start_token_id: Index = 151669

@@ -6,6 +6,7 @@ from ..artifacts.manifest import Count, Decoder, Frames, Index, Plan, Prompt, Ro
 from . import frames, gpt2
 from .checkpoint import Checkpoint
 from .draft import Draft
+from .layers import Depth, Size
 from .stacks import embedding, join_tables, seen_width
 from .tokenizer_files import add_tokenizer
 
@@ -25,23 +26,23 @@ DEFAULTS: dict[str, int | float | list[int]] = {
 
 
 class _Transformer(gpt2.Config, kw_only=True):
-    vocab_size: Count
+    vocab_size: Size
     n_positions: Count
 
 
 class _Config(msgspec.Struct):
     gpt2_config: _Transformer
     n_vq: frames.Codebooks
-    local_transformer_layers: Count
-    audio_pad_token_id: Count
+    local_transformer_layers: Depth
+    audio_pad_token_id: frames.Codes
     im_start_token_id: Index
     im_end_token_id: Index
     audio_start_token_id: Index
     audio_end_token_id: Index
     audio_user_slot_token_id: Index
     audio_assistant_slot_token_id: Index
-    audio_vocab_size: Count = 1024
-    audio_codebook_sizes: list[Count] | None = None
+    audio_vocab_size: frames.Codes = 1024
+    audio_codebook_sizes: list[frames.Codes] | None = None
     audio_tokenizer_pretrained_name_or_path: str | None = None
 
 
@@ -91,5 +92,7 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
         suppress_stop=checkpoint.source is None,
         backbone=whole,
     )
-    codec = frames.add_codec(checkpoint, draft, config.audio_tokenizer_pretrained_name_or_path, count, pad)
+    codec = frames.add_codec(
+        checkpoint, draft, config.audio_tokenizer_pretrained_name_or_path, count, pad, levels_clips=False
+    )
     return draft.plan(FAMILY, decoder, prompt, DEFAULTS, codec)

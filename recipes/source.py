@@ -1,13 +1,11 @@
 """Where a model's files come from: a folder, or a repository on the Hugging Face hub."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
-from ..artifacts.errors import Error, HubError
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+from ..artifacts.errors import Error
+from ..artifacts.hub import Repository, has_hub_form
 
 
 class Source:
@@ -16,22 +14,22 @@ class Source:
     def __init__(self, name: str) -> None:
         self.name = name
         self._folder = Path(name).expanduser()
-        self._on_hub = not self._folder.is_dir()
-        self._revision: str | None = None
-        if self._on_hub and (self._folder.exists() or not _HUB_ID.fullmatch(name)):
+        on_hub = not self._folder.is_dir()
+        if on_hub and (self._folder.exists() or not has_hub_form(name)):
             raise Error(
                 f"{name} is neither a folder nor a hub id. Give a checkpoint's folder, or an id like OWNER/NAME."
             )
-        self._hub_files = self._list_hub_files() if self._on_hub else set()
+        self._hub = Repository(name, "config.json") if on_hub else None
+        self._hub_files = self._hub.files() if self._hub else set()
 
     @property
     def label(self) -> str:
         """The name for the manifest, which holds no paths of the build machine."""
-        return self.name if self._on_hub else self._folder.resolve().name
+        return self.name if self._hub else self._folder.resolve().name
 
     def find(self, file: str) -> Path | None:
-        if self._on_hub:
-            return self._download(file) if file in self._hub_files else None
+        if self._hub:
+            return self._hub.download(file) if file in self._hub_files else None
         path = self._folder / file
         return path if path.is_file() else None
 
@@ -65,28 +63,3 @@ class Source:
         if not isinstance(value, dict):
             raise Error(f"{file} in {self.name} must hold a JSON object. Correct it or fetch it again.")
         return value
-
-    def _download(self, file: str) -> Path:
-        try:
-            from huggingface_hub import hf_hub_download
-        except ImportError as error:
-            raise Error("Fetching from the hub needs huggingface_hub. Install framekiln's `build` extra.") from error
-        try:
-            return Path(hf_hub_download(self.name, file, revision=self._revision))
-        except Exception as error:  # the client lets its transport's own exceptions through
-            reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(". ").removesuffix(": None")
-            raise HubError(
-                f"{self.name} is not a folder here, and the hub could not supply its {file} ({reason}). "
-                "Check the name and your access, or download it yourself and give its folder."
-            ) from error
-
-    def _list_hub_files(self) -> set[str]:
-        """The repository's files; when the hub is out of reach, those that an earlier build downloaded."""
-        snapshot = self._download("config.json").parent
-        self._revision = snapshot.name  # every later file comes from the same commit
-        from huggingface_hub import list_repo_files
-
-        try:
-            return set(list_repo_files(self.name, revision=self._revision))
-        except Exception:
-            return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}

@@ -113,11 +113,11 @@ def seen_width(size: int) -> int:
 
 
 def head(
-    draft: Draft, name: str, shape: Shape, weights: Mapping[str, str | Rows], largest: int, prefix: str = ""
+    draft: Draft, name: str, shape: Shape, weights: Mapping[str, str | Rows], largest: int, decides: bool = False
 ) -> Call:
     """The call that draws from `x`. `largest` is the largest id that any channel of the decoder can give.
 
-    The head takes the pinned settings whose names are `prefix` and a sampling setting.
+    A head that `decides` whether to stop is governed by the stop settings.
     """
     inputs = {
         "x": floats(BATCH, shape.width),
@@ -126,8 +126,7 @@ def head(
         "slots": ids(BATCH),
         "pairs": ids(BATCH, 2),
     }
-    pins = draft.options.pinned
-    pinned = {setting: pins[prefix + setting] for setting in controls.SETTINGS if prefix + setting in pins}
+    settings = controls.STOP_SETTINGS if decides else controls.SETTINGS
     tables = sum(key.startswith("feedback") for key in weights)
     adapter_eps = 1e-6 if "head_norm" in weights else None  # MOSS-TTS-Local fixes it, whatever its config says
-    return draft.call(name, Head(shape.eps, tables, adapter_eps, pinned), inputs, weights, dimensions=SLOTS)
+    return draft.call(name, Head(shape.eps, tables, adapter_eps), inputs, weights, dimensions=SLOTS, pinnable=settings)

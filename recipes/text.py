@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import torch
 
-from ..artifacts.controls import SETTINGS, STOP_SETTINGS, check_setting
+from ..artifacts.controls import SETTINGS, check_setting
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Channel, Decoder, Index, Plan, Prompt, Rows
 from . import llama
@@ -16,11 +16,18 @@ from .tokenizer_files import add_tokenizer, chat_template
 
 
 def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
-    config, options = checkpoint.read_config(llama.Config), draft.options
+    config = checkpoint.read_config(llama.Config)
+    return text_model(checkpoint, draft, config.model_type, config)
+
+
+def text_model(
+    checkpoint: Checkpoint, draft: Draft, family: str, config: llama.Config, read_layer: llama.ReadLayer | None = None
+) -> Plan:
+    """A text model whose tensors are named as Llama's, or whose layers `read_layer` reads."""
+    options = draft.options
     for option, given in (
         ("--codec", options.codec not in (None, "none")),
         ("--only frame", options.only_frame),
-        ("a pinned stop setting", options.pinned.keys() & STOP_SETTINGS),
     ):
         if given:
             raise Error(f"{checkpoint.name} is a text model and has no use for {option}. Leave it out.")
@@ -33,11 +40,11 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     embed, (table,) = embedding(
         draft, "embed", [checkpoint.take("model.embed_tokens.weight", size, width)], draft.dtype
     )
-    backbone = llama.stack(checkpoint, draft, "model", "backbone", config, context)
+    backbone = llama.stack(checkpoint, draft, "model", "backbone", config, context, read_layer=read_layer)
     weights: dict[str, str | Rows] = {"head": table, **backbone.norm}
     if not config.tie_word_embeddings or checkpoint.has("lm_head.weight"):
         stored = checkpoint.take("lm_head.weight", size, width).to(draft.dtype)
-        if not torch.equal(stored, draft.weight(table)):
+        if stored.is_meta or not torch.equal(stored, draft.weight(table)):
             weights |= draft.add_weights("token", {"head": stored})
     checkpoint.finish(r".*\.rotary_emb\.inv_freq")
 
@@ -46,7 +53,7 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     draft.routines["channel.0"] = [head(draft, "token.head", backbone.shape, weights, size)]
     channels = (Channel("channel.0", size, size),)
     decoder = Decoder(context, (size,), channels, seen_width(size), width, penalise_prompt=True)
-    return draft.plan(config.model_type, decoder, prompt, defaults)
+    return draft.plan(family, decoder, prompt, defaults)
 
 
 def _defaults(checkpoint: Checkpoint, config: llama.Config) -> dict[str, int | float | list[int]]:

@@ -14,6 +14,7 @@ from .executor import Executor, State
 from .graphs import Graphs
 from .slots import Request, Slots
 from .step import Step, Trace
+from .variants import Variants
 
 
 @dataclass
@@ -53,9 +54,10 @@ class Engine:
     """
 
     def __init__(
-        self, executor: Executor, graphs: Graphs, batches: Sequence[int], slots: int, prefill_chunk: int | None
+        self, executor: Executor, graphs: Graphs, variants: Variants, slots: int, prefill_chunk: int | None
     ) -> None:
         self.decoder, self._device = executor.plan.decoder, executor.device
+        self.variants, batches = variants, variants.batches
         self._prefill_chunk, self._graphed = prefill_chunk, graphs.enabled
         self.state = State(executor.plan, slots, self._device)
         self._prefill = executor.routine("prefill", self.state) if prefill_chunk else None
@@ -64,19 +66,24 @@ class Engine:
         self.capacity = min(slots, max(batches))  # rows that can advance together
         largest = min(size for size in batches if size >= self.capacity)
         sizes = sorted((size for size in batches if size <= largest), reverse=True)  # the rest fit the first's memory
-        self.steps = {size: Step(executor, self.state, self.slots, size, bool(prefill_chunk)) for size in sizes}
+        self._steps = {
+            (size, variant): Step(executor, self.state, self.slots, size, pins, bool(prefill_chunk))
+            for size, (variant, pins) in product(sizes, enumerate(variants.sampling))
+        }
         # A truncated request runs the shortest graph that has its codebooks.
         channels, frames = len(self.decoder.channels), self.decoder.frames
         self._depths = [1 + n_vq for n_vq in (4, 8, 16, 32) if frames and frames.truncates and 1 + n_vq < channels]
         self._depths.append(channels)
         self._replays = {}
-        for size, depth in product(sizes, self._depths):
+        for step, depth in product(self._steps.values(), self._depths):
             self.slots.positions.zero_()
-            self._replays[size, depth] = graphs.capture(partial(self.steps[size], self.decoder.context, depth))
+            self._replays[step, depth] = graphs.capture(partial(step, self.decoder.context, depth))
 
     def acquire(self, count: int = 1) -> list[int]:
+        if count > max(self.variants.batches):
+            raise self.variants.too_few_rows("Guidance takes two rows of a batch", count)
         if count > self.capacity:
-            raise Error("Guidance takes two rows of a batch. Build with --batch 1,2, and load with two slots or more.")
+            raise Error("Guidance takes two rows of a batch. Load with two slots or more.")
         if count > len(self.free):
             raise Error("Every slot is held by an unfinished stream. Finish or close one, or load with more slots.")
         return [self.free.pop() for _ in range(count)]
@@ -110,24 +117,30 @@ class Engine:
         A GPU takes all the steps before anything is read back, and steps beyond a stop are dropped. On a CPU reading
         costs nothing, so this returns as soon as one run finishes.
         """
-        size = min(size for size in self.steps if size >= sum(len(run.slots) for run in runs))
-        self.steps[size].seat(run.slots for run in runs)
+        step = self.step_for(runs)
+        step.seat(run.slots for run in runs)
         steps = min(steps, *(run.remaining for run in runs))
         burst = steps if self._device.type == "cuda" else 1
         for _ in range(0, steps, burst):
-            trace = self._launch(size, runs, burst)
+            trace = self._launch(step, runs, burst)
             for run, drawn in zip(runs, self._read(runs, burst).tolist(), strict=True):
                 run.collect(drawn)
             if any(run.finish_reason for run in runs):
                 break
         return trace
 
-    def _launch(self, size: int, runs: Sequence[Run], steps: int) -> Trace:
+    def step_for(self, runs: Sequence[Run]) -> Step:
+        """The smallest bucket that fits, in the first sampling variant that suits all the runs. There must be one."""
+        rows = sum(len(run.slots) for run in runs)
+        variant = min(frozenset.intersection(*(run.request.variants for run in runs)))
+        return self._steps[min(size for size, _ in self._steps if size >= rows), variant]
+
+    def _launch(self, step: Step, runs: Sequence[Run], steps: int) -> Trace:
         reach = max(len(rows) + len(run.drawn) for run in runs for rows in run.request.branches)
         depth = max(run.request.depth for run in runs)
-        replay = self._replays[size, min(captured for captured in self._depths if captured >= depth)]
+        replay = self._replays[step, min(captured for captured in self._depths if captured >= depth)]
         for taken in range(steps):
-            trace = replay() if self._graphed else self.steps[size](reach + taken, depth)
+            trace = replay() if self._graphed else step(reach + taken, depth)
         return trace
 
     def _read(self, runs: Sequence[Run], steps: int) -> Tensor:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..artifacts.errors import Error
-from ..artifacts.manifest import BATCH, Call, Plan, Program, Rows
+from ..artifacts.manifest import BATCH, Call, Pins, Plan, Program, Rows
 from .graphs import Graphs
+from .variants import Variants
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 _ALIGNMENT = 16
@@ -85,10 +86,10 @@ class Routine:
 
 
 class Executor:
-    """A plan on a device. Whether its programs are compiled or eager is up to `runner`.
+    """A plan on a device. Its programs are compiled or eager, as `runner` has it and `compiled` says.
 
-    `read` gives a weight by name, on the device. `runner` gives a program by name and bucket. `overlapping` names the
-    compiled kernels that a graph may overlap.
+    `read` gives a weight by name, on the device. `runner` gives a program by name, for one of the `variants`.
+    `overlapping` names the compiled kernels that a graph may overlap.
     """
 
     def __init__(
@@ -96,10 +97,13 @@ class Executor:
         plan: Plan,
         device: torch.device,
         read: Callable[[str], Tensor],
-        runner: Callable[[str, int], Runner],
+        runner: Callable[[str, int, Pins], Runner],
+        variants: Variants,
         overlapping: Sequence[str] = (),
+        *,
+        compiled: bool = True,
     ) -> None:
-        self.plan, self.device = plan, device
+        self.plan, self.device, self.variants, self.compiled = plan, device, variants, compiled
         self._read, self._runner, self._overlapping = read, runner, overlapping
         self.loaded: dict[str, Tensor] = {}
 
@@ -111,13 +115,13 @@ class Executor:
     def graphs(self, enabled: bool = True) -> Graphs:
         return Graphs(self.device, enabled, self._overlapping)
 
-    def routine(self, name: str, state: State, batch: int = 1) -> Routine:
+    def routine(self, name: str, state: State, batch: int = 1, pins: Pins | None = None) -> Routine:
         calls = []
         for call in self.plan.routines[name]:
             bound = {key: self.bound_weight(weight) for key, weight in call.weights.items()}
             bound |= {key: state[tensor] for key, tensor in call.state.items()}
             program = self.plan.programs[call.program]
-            calls.append(_BoundCall(call, program, batch, self._runner(call.program, batch), bound))
+            calls.append(_BoundCall(call, program, batch, self._runner(call.program, batch, pins or {}), bound))
         return Routine(calls)
 
     def bound_weight(self, weight: str | Rows) -> Tensor:

@@ -31,7 +31,7 @@ class FrameSampler:
         decoder = self._settings.decoder
         checked = None if prompts is None else [check_rows(decoder, rows) for rows in prompts]
         for rows in checked or []:
-            check_length(decoder, rows)
+            check_length(self._settings, rows)
         self._prompts, self._runs = checked, []
 
     def __call__(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,10 +55,10 @@ class FrameSampler:
         width, most = self._settings.decoder.width, self._engine.capacity
         if not isinstance(hidden, Tensor) or not hidden.is_floating_point() or hidden.shape[1:] != (width,):
             raise Error(f"hidden must be a float tensor [batch, {width}]: the last position, after the final norm.")
-        if not 1 <= len(hidden) <= most:
-            raise Error(
-                f"hidden has {len(hidden)} rows, and this bundle takes 1 to {most}. Build with a larger --batch."
-            )
+        if not len(hidden):
+            raise Error("hidden has no rows. Give one for each utterance.")
+        if len(hidden) > most:
+            raise self._engine.variants.too_few_rows(f"hidden has {len(hidden)} rows", len(hidden))
         count, odd = divmod(len(hidden), self._branches)
         if odd:
             raise Error("With guidance, hidden needs a neutral row for each conditional one, after them.")

@@ -18,6 +18,7 @@ from .jobs import Branches, Job
 from .prompts import BUILDERS, FIELDS, Script, SpeechPrompts, read_fields
 from .settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
 from .tokenizer import open_tokenizer
+from .variants import Variants
 from .voice import Voice, is_saved_voice
 
 Encode = Callable[[Clip], Voice]
@@ -26,8 +27,9 @@ _MOST_CANDIDATES = 1024
 
 
 class Intake:
-    def __init__(self, bundle: Bundle, prompt: Prompt) -> None:
+    def __init__(self, bundle: Bundle, prompt: Prompt, variants: Variants) -> None:
         self._plan = plan = bundle.manifest.plan
+        self._variants = variants
         path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
         self.tokenizer = open_tokenizer(prompt, path, plan.decoder.columns[0])
         self._builder: SpeechPrompts | ChatPrompts
@@ -40,7 +42,7 @@ class Intake:
 
     def jobs(self, prompt: object, given: Mapping[str, Any], encode: Encode) -> list[Job]:
         """One job for each of the `n` candidates."""
-        settings = Settings.check(self._plan, given, (*self._valid, *self._builder.settings))
+        settings = Settings.check(self._plan, given, (*self._valid, *self._builder.settings), self._variants)
         count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
         if not isinstance(prompt, str):
             job = self._rows_job(prompt, settings, given)
@@ -51,7 +53,7 @@ class Intake:
             job = self._speech_job(self._builder, check_text("The text", prompt), settings, encode)
         for branches in job.prompts:
             for rows in branches:
-                check_length(settings.decoder, rows)
+                check_length(settings, rows)
         return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
 
     def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, Any]) -> Job:
@@ -166,12 +168,13 @@ def check_rows(decoder: Decoder, prompt: object) -> Tensor:
     return rows
 
 
-def check_length(decoder: Decoder, rows: Tensor) -> None:
+def check_length(settings: Settings, rows: Tensor) -> None:
+    decoder = settings.decoder
     if not len(rows):
         raise Error("The prompt is empty. Give at least one token.")
     if len(rows) > decoder.context:
         what = "the text or the voice clip" if decoder.frames else "it"
         raise Error(
             f"The prompt has {len(rows)} rows, more than this bundle's context of {decoder.context}. "
-            f"Shorten {what}, or rebuild with a larger --context."
+            f"Shorten {what}, or run: {settings.variants.rebuild} --context {1 << len(rows).bit_length()}"
         )

@@ -1,61 +1,83 @@
 """A bundle's native code and weights, loaded with no compiler and no part of torch's compiler stack."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ..artifacts.bundle import WEIGHTS, Bundle
-from ..artifacts.errors import Error
-from ..artifacts.manifest import Artifact
-from ..artifacts.target import fitting_device
+from ..artifacts.bundle import CURE, WEIGHTS, Bundle
+from ..artifacts.errors import Error, MisfitError
+from ..artifacts.manifest import Build, Pins, form_name
+from ..artifacts.target import misfit, resolve_device
+from .backends import BACKENDS
 from .executor import Executor, Runner
+from .variants import Variants, extend_command
 
 
-def compiled_executor(bundle: Bundle, device: str | torch.device | None = None) -> Executor:
-    manifest = bundle.manifest
-    place = fitting_device(manifest.target, device)
-    weight = weight_reader(bundle, place)
-    runners = {(artifact.program, artifact.batch): _load(bundle, artifact, place) for artifact in manifest.artifacts}
+def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tuple[Build, torch.device]:
+    """The build to run here, and where, or a refusal. This comes before any native code loads.
 
-    def runner(name: str, batch: int) -> Runner:
-        return runners[name, batch if manifest.plan.programs[name].batched else None]
+    With no device named, a GPU comes first. Of several builds that fit, the one made for the most capable processor,
+    and then the one added last.
+    """
+    builds = sorted(bundle.manifest.builds, key=lambda build: len(build.target.cpu_features))[::-1]
+    kinds = {build.target.device for build in builds}
+    usable = sorted(kinds - (set() if torch.cuda.is_available() else {"cuda"}), reverse=True) or ["cpu"]
+    places, reasons = [resolve_device(name) for name in (usable if device is None else [device])], []
+    for place in places:
+        for build in [build for build in builds if build.target.device == place.type] or builds:
+            if reason := misfit(build.target, place) or _backend_misfit(build):
+                reasons.append(reason)
+                continue
+            if place != places[0]:
+                warnings.warn(f"Running on the CPU: the bundle's GPU code was built {reasons[0]}.", stacklevel=2)
+            return build, place
+    no_gpu = " (torch finds no GPU here)" * ("cuda" in kinds and not torch.cuda.is_available())
+    raise MisfitError(
+        f"{bundle.name} was built {'; and '.join(dict.fromkeys(reasons))}{no_gpu}. "
+        f"To add programs for this machine, run on it: {extend_command(bundle, places[0].type)}"
+    )
 
-    return Executor(manifest.plan, place, weight, runner, manifest.overlapping)
+
+def _backend_misfit(build: Build) -> str | None:
+    for name, wanted in build.backends.items():
+        if name not in BACKENDS:
+            return f"with the back end {name!r}, which this framekiln lacks"
+        if wanted != (found := BACKENDS[name].version()):
+            return f"for {name} {wanted}, and this machine has {found}"
+    return None
 
 
-def weight_reader(bundle: Bundle, device: torch.device) -> Callable[[str], Tensor]:
+def compiled_executor(bundle: Bundle, build: Build, device: torch.device) -> Executor:
+    plan, weight = bundle.manifest.plan, weight_reader(bundle, device)
+    paths = [bundle.file(artifact.file) for artifact in build.artifacts]
+    runners = {
+        artifact.name: BACKENDS[artifact.backend].load(path, plan.programs[artifact.program], device)
+        for artifact, path in zip(build.artifacts, paths, strict=True)
+    }
+
+    def runner(name: str, batch: int, pins: Pins) -> Runner:
+        return runners[form_name(name, *plan.programs[name].form(batch, pins))]
+
+    return Executor(plan, device, weight, runner, Variants.of(bundle, build), build.overlapping)
+
+
+def weight_reader(bundle: Bundle, device: torch.device, *, quick: bool = True) -> Callable[[str], Tensor]:
     """Weights are read when a routine first binds them, so an encoder that is never used takes no memory."""
-    path = bundle.file(WEIGHTS, checksum=False)  # hashing gigabytes is left to `verify`
+    path = bundle.file(WEIGHTS, quick=quick)
     try:
         file = safe_open(path, "pt", backend="pread")  # a mapping would stay resident, as a second copy
     except (SafetensorError, OSError) as error:
-        raise Error(f"{path} is damaged ({error}). Copy the bundle again, or rebuild it.") from error
+        raise Error(f"{path} is damaged ({error}). {CURE}") from error
 
     def read(name: str) -> Tensor:
         try:
             return file.get_tensor(name).to(device, copy=True)  # torch's own memory is aligned; the reader's may not be
         except SafetensorError as error:
-            raise Error(f"{path} lacks the tensor {name}. Copy the bundle again, or rebuild it.") from error
+            raise Error(f"{path} lacks the tensor {name}. {CURE}") from error
         except torch.OutOfMemoryError as error:
             raise Error(f"{device} has too little free memory for this bundle's weights. Free some.") from error
 
     return read
-
-
-def _load(bundle: Bundle, artifact: Artifact, device: torch.device) -> Runner:
-    if artifact.backend != "inductor":
-        raise Error(f"This bundle uses the back end {artifact.backend!r}, which this framekiln lacks. Upgrade it.")
-    path = bundle.file(artifact.file)
-    # The public aoti_load_package imports dynamo and triton and calls a C++ compiler. The loader beneath it does
-    # neither. Its third argument, single-threaded, is what allows graph capture.
-    index = -1 if device.index is None else device.index
-    try:
-        return torch._C._aoti.AOTIModelPackageLoader(str(path), "model", True, 1, index).boxed_run
-    except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
-        raise Error(
-            f"Cannot load {path}: {reason}. Programs are unpacked into the temporary folder, which must be writable "
-            "and allow executables; if it does, rebuild the bundle here."
-        ) from error

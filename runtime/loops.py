@@ -32,7 +32,8 @@ def _drive(engine: Engine, jobs: Iterable[Job], steps: Callable[[Run], int]) -> 
         while waiting or live:
             while waiting:
                 room = min(len(engine.free), engine.capacity - sum(len(slots) for _, slots in live))
-                if live and waiting[0].width > room:
+                shared = waiting[0].settings.serving.intersection(*(job.settings.serving for job, _ in live))
+                if live and (waiting[0].width > room or not shared):
                     break
                 job = waiting.popleft()
                 live.append((job, slots := engine.acquire(job.width)))

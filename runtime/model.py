@@ -19,9 +19,8 @@ from .executor import Executor, State
 from .frame_sampler import FrameSampler
 from .intake import Intake, check_text, resolve_voices
 from .jobs import Job
-from .loader import compiled_executor
+from .loader import choose_build, compiled_executor
 from .loops import not_finite, run_jobs, stream_jobs
-from .prompts import BUILDERS
 from .settings import FRAME_PART_SETTINGS, Settings
 from .voice import Voice, check_codes
 
@@ -44,12 +43,15 @@ def load(
     slots: int | None = None,
     prefill_chunk: int | None = None,
 ) -> "Model":
-    """Load a bundle and capture its graphs. A bundle holds native code: load only one that you trust as a program.
+    """Load a bundle from a folder or a hub id, and capture its graphs.
 
+    A bundle holds native code: load only one that you trust as a program.
     `slots` is how many requests can be under way at once. `prefill_chunk` is how many prompt rows go through at a time.
     """
     opened = Bundle.open(bundle)
-    return Model(opened, compiled_executor(opened, device), slots=slots, prefill_chunk=prefill_chunk)
+    return Model(
+        opened, compiled_executor(opened, *choose_build(opened, device)), slots=slots, prefill_chunk=prefill_chunk
+    )
 
 
 class Model:
@@ -66,14 +68,14 @@ class Model:
     ) -> None:
         self.manifest, self.device, self._executor = bundle.manifest, executor.device, executor
         self._plan = plan = self.manifest.plan
-        batches = self.manifest.batches
-        slots = max(2, *batches) if slots is None else check_count("slots", slots, 1, 4096)
+        variants = executor.variants
+        slots = max(2, *variants.batches) if slots is None else check_count("slots", slots, 1, 4096)
         chunk = 512 if prefill_chunk is None else check_count("prefill_chunk", prefill_chunk, 1)
         self._lock, self._graphed = threading.RLock(), graphs
-        self._intake = None if plan.prompt is None else Intake(bundle, plan.prompt)
+        self._intake = None if plan.prompt is None else Intake(bundle, plan.prompt, variants)
         with self._turn():
             pool = executor.graphs(graphs)
-            self._engine = Engine(executor, pool, batches, slots, chunk if plan.decoder.backbone else None)
+            self._engine = Engine(executor, pool, variants, slots, chunk if plan.decoder.backbone else None)
             state = State(plan, slots, self.device)
             self._codec = CodecRunner(executor, plan.codec, state, pool) if plan.codec else None
 
@@ -143,9 +145,10 @@ class Model:
         """A function from the backbone's hidden states to codes and stop flags. It captures graphs, so keep it."""
         if self._plan.decoder.frames is None:
             raise Error(f"This bundle is a text model ({self._plan.family}) and has no frames. Use generate.")
-        checked, batches = Settings.check(self._plan, settings, FRAME_PART_SETTINGS), self.manifest.batches
+        variants = self._executor.variants
+        checked = Settings.check(self._plan, settings, FRAME_PART_SETTINGS, variants)
         with self._turn():
-            engine = Engine(self._executor, self._executor.graphs(self._graphed), batches, max(batches), None)
+            engine = Engine(self._executor, self._executor.graphs(self._graphed), variants, max(variants.batches), None)
         return FrameSampler(engine, checked, self._turn)
 
     def encode_voice(self, clip: Clip, transcript: str | None = None) -> Voice:
@@ -153,8 +156,7 @@ class Model:
         codec = self._need_codec()
         if transcript is not None:
             check_text("The transcript", transcript)
-        level = BUILDERS[self._plan.family].levels_clips
-        waveform = read_clip(clip, codec.spec, self._plan.decoder.context, level=level)
+        waveform = read_clip(clip, codec.spec, self._plan.decoder.context, level=codec.spec.levels_clips)
         with self._turn():
             codes = codec.encode(waveform)
         return Voice(codes.clone(), transcript, codec.spec.fingerprint)

@@ -53,7 +53,6 @@ def read_fields(given: Mapping[str, Any]) -> dict[str, str]:
 
 class SpeechPrompts(ABC):
     settings: tuple[str, ...] = ("voice", "transcript", "max_text_tokens", *FIELDS)
-    levels_clips = True  # see `read_clip`
 
     def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
         assert decoder.frames is not None
@@ -102,7 +101,6 @@ class NanoPrompts(SpeechPrompts):
     """One reference at most, and every field left at None."""
 
     settings = ("voice", "transcript", "max_text_tokens")
-    levels_clips = False
 
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
         if len(references) > 1:

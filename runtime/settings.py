@@ -13,6 +13,7 @@ from ..artifacts import controls as layout
 from ..artifacts.errors import Error, check_count, check_number, unknown
 from ..artifacts.manifest import Decoder, Plan
 from .slots import Request
+from .variants import Variants
 
 _DRAWS = ("seed", *layout.SETTINGS)
 TOKEN_SETTINGS = (*_DRAWS, "n", "max_tokens", "stop_ids")
@@ -20,6 +21,7 @@ FRAME_PART_SETTINGS = (*_DRAWS, *layout.STOP_SETTINGS, "min_frames", "n_vq", "gu
 FRAME_SETTINGS = (*FRAME_PART_SETTINGS, "n", "max_frames", "neutral", "mono")
 GUIDANCE = 1.5  # when a neutral prompt is given without a scale
 STOP = 1  # the decision of a frame's channel 0; 0 continues
+_ANY_SAMPLING = Variants()
 
 
 def uniforms(seed: int, part: int, steps: int, channels: int) -> Tensor:
@@ -42,29 +44,49 @@ class Settings:
     depth: int  # channels in use
     stop_ids: frozenset[int]
     given: Mapping[str, Any]  # with the defaults, for the prompt builder
+    variants: Variants
+    serving: frozenset[int]  # indices into `variants.sampling`
 
     @classmethod
-    def check(cls, plan: Plan, settings: Mapping[str, Any], valid: Sequence[str] | None = None) -> "Settings":
-        """A setting of None means its default. `valid` names those that may be given, if not the decoder's own."""
-        decoder, channels = plan.decoder, len(plan.decoder.channels)
-        valid = valid or (FRAME_SETTINGS if decoder.frames else TOKEN_SETTINGS)
+    def check(
+        cls,
+        plan: Plan,
+        settings: Mapping[str, Any],
+        valid: Sequence[str] | None = None,
+        variants: Variants = _ANY_SAMPLING,
+    ) -> "Settings":
+        """A setting of None means its default. `valid` names those that may be given, if not the decoder's own.
+
+        The defaults are the family's if a variant serves them, and otherwise a variant's own pinned values.
+        """
+        valid = valid or (FRAME_SETTINGS if plan.decoder.frames else TOKEN_SETTINGS)
         if stray := [name for name in settings if name not in valid]:
             raise unknown(f"setting for {plan.family}:", stray[0], valid)
         asked = {name: value for name, value in settings.items() if value is not None}
-        given: dict[str, Any] = {**layout.NEUTRAL, **plan.defaults, **plan.pinned, **asked}
+        for pins in ({}, *variants.sampling):
+            if (checked := cls._check(plan, pins | asked, variants)).serving:
+                return checked
+        raise variants.unserved(asked)
+
+    @classmethod
+    def _check(cls, plan: Plan, asked: Mapping[str, Any], variants: Variants) -> "Settings":
+        decoder, channels = plan.decoder, len(plan.decoder.channels)
+        given: dict[str, Any] = {**layout.NEUTRAL, **plan.defaults, **asked}
         seed = check_count("seed", given["seed"], 0, 2**64 - 1) if "seed" in given else secrets.randbits(64)
         if decoder.frames is None:
-            rows = _code_controls(plan, given, 1, 1)
-            steps = check_count("max_tokens", given["max_tokens"], 1)
-            return cls(decoder, seed, _controls(decoder, rows, 1.0), steps, 0, 1, _stop_ids(decoder, given), given)
+            rows = _code_controls(given, 1, 1)
+            steps, stop_ids = check_count("max_tokens", given["max_tokens"], 1), _stop_ids(decoder, given)
+            serving = variants.serving(_by_name(layout.SETTINGS, rows))
+            return cls(decoder, seed, _controls(decoder, rows, 1.0), steps, 0, 1, stop_ids, given, variants, serving)
 
         n_vq = check_count("n_vq", given.get("n_vq", channels - 1), 1, channels - 1)
         if n_vq < channels - 1 and not decoder.frames.truncates:
             raise Error(f"{plan.family} was trained with all {channels - 1} codebooks only. Leave out n_vq.")
-        rows = _code_controls(plan, given, n_vq, channels - 1)
-        if all(row[layout.TEMPERATURE] == 0 for row in rows[:n_vq]) and "stop_temperature" not in asked | plan.pinned:
+        rows = _code_controls(given, n_vq, channels - 1)
+        if all(row[layout.TEMPERATURE] == 0 for row in rows[:n_vq]) and "stop_temperature" not in asked:
             given["stop_temperature"] = 0
-        decision = [_checked(plan, name, given[name]) for name in layout.STOP_SETTINGS] + [1.0, 0.0]  # no penalties
+        decision = [layout.check_setting(name, given[name]) for name in layout.STOP_SETTINGS]
+        serving = variants.serving(_by_name(layout.SETTINGS, rows[:n_vq]) | _by_name(layout.STOP_SETTINGS, [decision]))
         steps = check_count("max_frames", given["max_frames"], 1)
         least = check_count("min_frames", given.get("min_frames", 0), 0)
         if least > steps:
@@ -76,8 +98,8 @@ class Settings:
         given["guidance"] = check_number(
             "guidance", given.get("guidance", GUIDANCE if "neutral" in given else 1), 0, 100
         )
-        controls = _controls(decoder, [decision, *rows], given["guidance"])
-        return cls(decoder, seed, controls, steps, least, 1 + n_vq, frozenset([STOP]), given)
+        controls = _controls(decoder, [[*decision, 1.0, 0.0], *rows], given["guidance"])  # no penalties
+        return cls(decoder, seed, controls, steps, least, 1 + n_vq, frozenset([STOP]), given, variants, serving)
 
     @property
     def guided(self) -> bool:
@@ -94,27 +116,22 @@ class Settings:
             draws[:, self.depth :] = layout.forced(frames.unused_code)
             for branch in branches:
                 branch[:, self.depth :] = frames.unused_code
-        return Request(branches[0], self.controls, draws, self.depth, self.stop_ids, *branches[1:])
+        return Request(branches[0], self.controls, draws, self.depth, self.stop_ids, self.serving, *branches[1:])
 
 
-def _checked(plan: Plan, name: str, value: object) -> float:
-    number = layout.check_setting(name, value)
-    if number != plan.pinned.get(name, number):
-        raise Error(
-            f"This bundle has {name} pinned to {plan.pinned[name]:g}. Rebuild it without that --pin to vary it."
-        )
-    return number
+def _by_name(names: Sequence[str], rows: list[list[float]]) -> dict[str, tuple[float, ...]]:
+    return dict(zip(names, zip(*rows, strict=True), strict=True))
 
 
-def _code_controls(plan: Plan, given: Mapping[str, Any], used: int, total: int) -> list[list[float]]:
+def _code_controls(given: Mapping[str, Any], used: int, total: int) -> list[list[float]]:
     """The sampling settings of each of `total` codebooks. A list may stop after the `used` ones."""
     columns = []
     for name in layout.SETTINGS:
         value = given[name].tolist() if hasattr(given[name], "tolist") else given[name]
         if not isinstance(value, list | tuple):
-            columns.append([_checked(plan, name, value)] * total)
+            columns.append([layout.check_setting(name, value)] * total)
         elif len(value) in (used, total):
-            columns.append([_checked(plan, name, item) for item in (*value, *[value[-1]] * (total - len(value)))])
+            columns.append([layout.check_setting(name, item) for item in (*value, *[value[-1]] * (total - len(value)))])
         else:
             raise Error(f"{name} has {len(value)} values. Give one, or one for each of the {used} codebooks.")
     return [list(row) for row in zip(*columns, strict=True)]

@@ -18,6 +18,7 @@ class Request:
     draws: Tensor  # float32 [most steps, channels]
     depth: int  # channels that matter; the draws of the rest are forced to the unused code
     stop_ids: frozenset[int]  # of channel 0
+    variants: frozenset[int]  # the bundle's sampling variants that give what it asks for
     neutral: Tensor | None = None  # the prompt rows of guidance's second branch
 
     @property

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..artifacts.manifest import Pins
 from .executor import Executor, State
 from .slots import Slots
 
@@ -23,7 +24,7 @@ class Trace(NamedTuple):
 class Step:
     """Advances the slots in `self.batch` by one row each. With no backbone, it draws from the slots' `hidden`."""
 
-    def __init__(self, executor: Executor, state: State, slots: Slots, size: int, backbone: bool) -> None:
+    def __init__(self, executor: Executor, state: State, slots: Slots, size: int, pins: Pins, backbone: bool) -> None:
         decoder, device = executor.plan.decoder, executor.device
         self.batch = torch.zeros(size, dtype=torch.int64, device=device)
         self.pairs = torch.zeros((size, 2), dtype=torch.int64, device=device)
@@ -33,7 +34,7 @@ class Step:
         self._unused = torch.full_like(self.batch, decoder.frames.unused_code if decoder.frames else 0)
         self._channels = [
             partial(
-                executor.routine(channel.routine, state, size),
+                executor.routine(channel.routine, state, size, pins),
                 slots=self.batch,
                 pairs=self.pairs,
                 positions=torch.full_like(self.batch, channel.position),

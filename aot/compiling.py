@@ -1,0 +1,84 @@
+"""From a plan to its compiled programs: which artifacts a build has, and getting each from the store or a compiler."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..artifacts.controls import check_pins
+from ..artifacts.errors import Error
+from ..artifacts.keys import Facts, artifact_key, facts_of, key_facts
+from ..artifacts.manifest import Artifact, Build, Pins, Plan
+from ..artifacts.store import Store
+from ..artifacts.target import this_machine
+from ..runtime import backends as running
+from .backends import BACKENDS
+from .pool import compile_all
+from .worker import Job
+
+Progress = Callable[[str], None]
+
+
+class Task(NamedTuple):
+    """An artifact, with all that it takes to compile it."""
+
+    artifact: Artifact
+    facts: Facts
+    job: Job
+
+
+def plan_build(plan: Plan, device: torch.device, name: str, batches: Iterable[int], sampling: Sequence[Pins]) -> Build:
+    """The build that the back end `name` would make here. Nothing is compiled."""
+    backend, target = BACKENDS[name], this_machine(device)
+    sampling = _variants(plan, sampling or [{}])
+    batches, toolchain, artifacts = tuple(sorted(set(batches))), backend.toolchain(device), []
+    for program, batch, pinned in plan.forms(batches, sampling):
+        key = artifact_key(key_facts(plan.programs[program], batch, pinned, target, toolchain))
+        artifacts.append(Artifact(program, batch, name, key, f"programs/{program}-{key[:16]}{backend.SUFFIX}", pinned))
+    versions = {name: running.BACKENDS[name].version()}
+    return Build(target, batches, sampling, versions, {name: toolchain}, artifacts, backend.overlapping(device))
+
+
+def _variants(plan: Plan, sampling: Sequence[Pins]) -> list[Pins]:
+    """Each distinct set of pins, the most specialised first."""
+    readable = {setting for program in plan.programs.values() for setting in program.pinnable}
+    variants: list[Pins] = []
+    for pins in sampling:
+        own = {setting: value for setting, value in pins.items() if setting in readable}
+        if stray := [setting for setting in pins if setting not in check_pins(own)]:  # which restores implied ones
+            raise Error(f"This model has no use for {stray[0]}. Do not pin it.")
+        variants += [own] * (own not in variants)
+    return sorted(variants, key=lambda pins: -len(pins))
+
+
+def tasks_of(plan: Plan, build: Build, device: torch.device) -> list[Task]:
+    return [
+        Task(
+            artifact,
+            facts_of(plan, build, artifact),
+            Job(plan.programs[artifact.program].pinned(artifact.pinned), artifact.batch, artifact.backend, str(device)),
+        )
+        for artifact in build.artifacts
+    ]
+
+
+def obtain(tasks: Iterable[Task], root: Path, report: Progress, jobs: int | None = None) -> None:
+    """Put each artifact's file under `root` if it is not there: from the store, or by compiling it into both."""
+    store, wanted = Store.default(), {root / task.artifact.file: task for task in tasks}
+    (root / "programs").mkdir(exist_ok=True)
+    missing = {
+        path: task for path, task in wanted.items() if not (path.exists() or store.take(task.artifact.key, path))
+    }
+    report(f"Compiling {len(missing)} programs; {len(wanted) - len(missing)} more are compiled already")
+    started = time.monotonic()
+    with closing(compile_all({path: task.job for path, task in missing.items()}, jobs)) as finished:
+        for count, path in enumerate(finished, start=1):
+            artifact, facts, _ = missing[path]
+            report(f"Compiled {count}/{len(missing)}: {artifact.name}, after {time.monotonic() - started:.0f} s")
+            try:
+                store.put(artifact.program, facts, path)
+            except Error as error:
+                report(f"Not kept for later builds. {error} FRAMEKILN_CACHE chooses the folder.")

@@ -1,0 +1,84 @@
+"""Several orders at once: what they would compile and why, and building them with all their compiles side by side."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..artifacts.bundle import Bundle
+from ..artifacts.errors import Error, check_count
+from ..artifacts.keys import Facts, differences, facts_of
+from ..artifacts.store import Store
+from .build import fulfil, outline
+from .compiling import Progress, Task, obtain
+from .kiln_file import read_kiln_file
+from .order import Location, Order
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One artifact of a bundle that is yet to be built."""
+
+    output: str
+    artifact: str
+    device: str
+    key: str
+    compiles: bool
+    why: str
+
+
+def build_all(file: Location = "kiln.toml", *, jobs: int | None = None, progress: Progress | None = None) -> list[Path]:
+    """Build every bundle that a recipe file lists, and return their paths.
+
+    Nothing is written unless the file and every config are sound. After that, a failure keeps the bundles before it.
+    """
+    orders, report = read_kiln_file(file), progress or (lambda _: None)
+    jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
+    if len(orders) > 1:
+        store = Store.default()
+        tasks = {task.artifact.key: task for order in orders for task in outline(order)}
+        with tempfile.TemporaryDirectory(prefix="framekiln-") as scratch:
+            obtain([task for key, task in tasks.items() if not store.has(key)], Path(scratch), report, jobs)
+    for count, order in enumerate(orders, start=1):  # one at a time, since each holds a model in memory
+        report(f"Bundle {count}/{len(orders)}: {order.output}")
+        fulfil(order, report, jobs)
+    return [order.output for order in orders]
+
+
+def dry_run(orders: Sequence[Order]) -> list[Planned]:
+    store, planned = Store.default(), []
+    stored = [(entry.about.program, entry.about.facts) for entry in store.entries()]
+    first: dict[str, Path] = {}
+    for order in orders:
+        held = _artifacts_of(order.model) if order.extends else {}
+        known = [*held.values(), *_artifacts_of(order.output).values(), *stored]
+        for task in outline(order):
+            key = task.artifact.key
+            if key in held or store.has(key):
+                compiles, why = False, "in the bundle" if key in held else "in the store"
+            elif key in first:
+                compiles, why = False, f"compiled for {first[key]}"
+            else:
+                compiles, why, first[key] = True, _why(task, known), order.output
+            planned.append(Planned(str(order.output), task.artifact.name, task.job.device, key, compiles, why))
+    return planned
+
+
+def _artifacts_of(path: Location) -> dict[str, tuple[str, Facts]]:
+    with suppress(Error):
+        manifest = Bundle.open(Path(path)).manifest
+        return {
+            artifact.key: (artifact.program, facts_of(manifest.plan, build, artifact))
+            for build in manifest.builds
+            for artifact in build.artifacts
+        }
+    return {}
+
+
+def _why(task: Task, known: list[tuple[str, Facts]]) -> str:
+    """How it differs from the most similar program of its name that was compiled before."""
+    changes = [differences(facts, task.facts) for program, facts in known if program == task.artifact.program]
+    if not changes:
+        return "new program"
+    return f"changed: {'; '.join(nearest)}" if (nearest := min(changes, key=len)) else "no longer in the store"

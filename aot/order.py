@@ -1,0 +1,98 @@
+"""What a user asks to have built, checked as far as it can be without the model or the hardware."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from ..artifacts.bundle import is_bundle
+from ..artifacts.controls import check_pins
+from ..artifacts.errors import Error, check_count, unknown
+from ..artifacts.manifest import DType, Pins
+from ..artifacts.target import parse_device
+from ..recipes.draft import Options
+from .backends import BACKENDS
+
+Location = str | os.PathLike[str]
+Device = str | torch.device
+_CHOICES: dict[str, Iterable[str]] = {
+    "backend": BACKENDS,
+    "dtype": ("float32", "bfloat16", "float16"),
+    "quantize": ("int8",),
+    "only": ("frame",),
+}
+
+
+@dataclass(frozen=True)
+class Order:
+    """Whatever is empty or None is left to the recipe, or to the bundle that is being added to."""
+
+    model: str
+    output: Path
+    options: Options
+    random_weights: bool
+    devices: tuple[torch.device, ...]
+    backend: str | None
+    batches: tuple[int, ...]
+    sampling: list[Pins]
+    extends: bool  # whether `model` is a bundle
+
+    @classmethod
+    def check(cls, model: Location, output: Location, **given: Any) -> "Order":
+        """Takes the keyword arguments of `build`."""
+        given = {name: check_option(name, value) for name, value in given.items() if value is not None}
+        devices = given.get("device") or (torch.device("cuda" if torch.cuda.is_available() else "cpu"),)
+        fixed = [
+            name for name in ("codec", "dtype", "context", "quantize", "only", "random_weights") if given.get(name)
+        ]
+        if (extends := is_bundle(model)) and fixed:
+            raise Error(
+                f"{model} is a bundle, so a build can only add devices, buckets and sampling to it. "
+                f"To choose --{fixed[0].replace('_', '-')}, build from the checkpoint."
+            )
+        usual = "bfloat16" if any(device.type == "cuda" for device in devices) else "float32"
+        options = Options(
+            dtype=cast(DType, given.get("dtype", usual)),
+            context=given.get("context"),
+            codec=given.get("codec"),
+            quantize=given.get("quantize"),
+            only_frame="only" in given,
+        )
+        return cls(
+            os.fspath(model),
+            Path(output).expanduser(),
+            options,
+            bool(given.get("random_weights")),
+            devices,
+            given.get("backend"),
+            given.get("batch", ()),
+            given.get("pin", []),
+            extends,
+        )
+
+
+def check_option(name: str, value: Any) -> Any:
+    """Return one option of `build` in its standard form."""
+    several = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    match name:
+        case "batch":
+            return tuple(sorted({check_count("Each batch size", size, 1, 64) for size in several}))
+        case "context":
+            return check_count("context", value, 2, 2**20)
+        case "codec":
+            return os.fspath(value)
+        case "device":
+            names = [part.strip() for part in value.split(",")] if isinstance(value, str) else several
+            return tuple(dict.fromkeys(map(parse_device, names)))
+        case "pin":
+            if not all(isinstance(pins, Mapping) for pins in several):
+                raise Error(f"pin takes a dictionary of sampling settings, or a list of them, not {value!r}.")
+            return [check_pins(pins) for pins in several]
+    if name in _CHOICES:
+        value = str(value).removeprefix("torch.")
+        if value not in _CHOICES[name]:
+            raise unknown(name.replace("backend", "back end"), value, _CHOICES[name])
+    return value

@@ -1,0 +1,56 @@
+"""Another checkpoint's weights under a bundle's compiled programs. This needs no compiler."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from ..artifacts.atomic import new_folder
+from ..artifacts.bundle import Bundle, check_replaceable
+from ..artifacts.errors import Error
+from ..artifacts.target import describe
+from ..runtime.loader import choose_build
+from .assembly import Assembly, new_manifest
+from .build import report_reading
+from .compiling import Progress
+from .order import Device, Location
+from .rereading import read_like
+
+
+def rebind(
+    bundle: Location,
+    model: Location,
+    output: Location,
+    *,
+    codec: Location | None = None,
+    device: Device | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """Write `bundle` with the weights, tables and tokenizer of `model`, and check it. `output` may be `bundle` itself.
+
+    The codec stays, unless `codec` names another of the same shape.
+    """
+    report, opened, target = progress or (lambda _: None), Bundle.open(bundle), Path(output).expanduser()
+    old, runnable = opened.manifest, [choose_build(opened, device)]
+    if device is None and runnable[0][1].type != "cpu":
+        with suppress(Error):
+            runnable.append(choose_build(opened, "cpu"))
+    opened.check_intact()
+    check_replaceable(target)
+    report(f"Reading {model}")
+    prepared = read_like(opened, model, codec)
+    report_reading(prepared, report)
+    places = {old.builds.index(build): place for build, place in runnable}
+    with new_folder(target, check_replaceable) as root:
+        assembly = Assembly(root, report)
+        assembly.add_files(prepared)
+        assembly.copy(opened, {artifact.file for build in old.builds for artifact in build.artifacts})
+        assembly.add_weights(prepared)
+        builds = [msgspec.structs.replace(build, verification=[]) for build in old.builds]
+        exact = partial(read_like, opened, model, exact=True) if old.plan.quantize else None
+        assembly.finish(new_manifest(prepared, builds), places, exact)
+    for index, build in enumerate(builds):
+        if index not in places:
+            report(f"Not checked here: the programs for {describe(build.target)}. Run `framekiln verify` there.")
+    return target

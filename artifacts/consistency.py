@@ -1,0 +1,75 @@
+"""What a manifest's types cannot say: that its parts refer to one another, and agree."""
+
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from .controls import SETTINGS, STOP_SETTINGS
+from .manifest import BATCH, Build, Decoder, Manifest, Plan, form_name
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative path stays within the folder that it is joined to."""
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and name.isprintable()
+
+
+def manifest_faults(manifest: Manifest) -> Iterator[str]:
+    yield from plan_faults(manifest.plan)
+    if not manifest.builds:
+        yield "it has no builds"
+    for build in manifest.builds:
+        yield from _build_faults(manifest.plan, build)
+    prompt = manifest.plan.prompt
+    named = [artifact.file for build in manifest.builds for artifact in build.artifacts]
+    named += [prompt.tokenizer_file] if prompt and prompt.tokenizer_file is not None else []
+    for name in (*named, *manifest.files):
+        if name not in manifest.files or not is_inside(name):
+            yield f"it names {name!r}, which is not a file of the bundle"
+
+
+def plan_faults(plan: Plan) -> Iterator[str]:
+    for name, program in plan.programs.items():
+        sizes = {size for spec in program.inputs.values() for size in spec.shape if isinstance(size, str)}
+        if stray := sorted(sizes - {BATCH, *program.dimensions}):
+            yield f"the program {name} does not declare its dimension {stray[0]!r}"
+    for name, spec in plan.state.items():
+        if not spec.shape or any(isinstance(size, str) for size in spec.shape[1:]):
+            yield f"the state {name} has no fixed shape"
+    for name, calls in plan.routines.items():
+        for call in calls:
+            if call.program not in plan.programs:
+                yield f"the routine {name} calls {call.program!r}, which is no program"
+            elif stray := [
+                key for key in (*call.weights, *call.state) if key not in plan.programs[call.program].inputs
+            ]:
+                yield f"the routine {name} binds {stray[0]!r}, which is no input of {call.program}"
+            elif stray := [tensor for tensor in call.state.values() if tensor not in plan.state]:
+                yield f"the routine {name} uses {stray[0]!r}, which is no state"
+    needed = [channel.routine for channel in plan.decoder.channels] + ["prefill", "backbone"] * plan.decoder.backbone
+    if plan.codec:
+        rounds = range(min(plan.codec.codebooks, len(plan.routines)))
+        needed += ["codec.lookup", "codec.decode", "codec.encode", *(f"codec.quantize.{k}" for k in rounds)]
+    yield from (f"it lacks the routine {name}" for name in needed if not plan.routines.get(name))
+    yield from _decoder_faults(plan.decoder)
+
+
+def _decoder_faults(decoder: Decoder) -> Iterator[str]:
+    if not decoder.channels or len(decoder.channels) != len(decoder.columns):
+        yield "the decoder needs one channel for each column of a row"
+    if any(not channel.limit <= channel.size <= decoder.seen_width for channel in decoder.channels):
+        yield "a channel's limit, size and seen_width must not decrease"
+
+
+def _build_faults(plan: Plan, build: Build) -> Iterator[str]:
+    if not build.batches or not build.sampling:
+        yield "a build has no variants"
+    if stray := [name for pins in build.sampling for name in pins if name not in (*SETTINGS, *STOP_SETTINGS)]:
+        yield f"a build pins {stray[0]!r}, which is no sampling setting"
+    wanted = {form_name(*form) for form in plan.forms(build.batches, build.sampling)}
+    for name in sorted(wanted ^ {artifact.name for artifact in build.artifacts}):
+        yield f"a build {'lacks' if name in wanted else 'has no use for'} the artifact {name}"
+    for artifact in build.artifacts:
+        if artifact.program not in plan.programs:
+            yield f"an artifact is of {artifact.program!r}, which is no program"
+        if artifact.backend not in build.backends or artifact.backend not in build.toolchains:
+            yield f"a build does not describe its back end {artifact.backend!r}"
