@@ -15,7 +15,7 @@ from .. import __version__
 from ..artifacts.atomic import new_folder
 from ..artifacts.bundle import Bundle, check_replaceable
 from ..artifacts.errors import Error, check_count
-from ..artifacts.manifest import Build, Plan
+from ..artifacts.manifest import Build, Plan, Target
 from ..artifacts.target import resolve_device, this_machine
 from ..recipes.families import Prepared, prepare
 from . import machine
@@ -147,9 +147,10 @@ def _check_caches(plan: Plan) -> None:
 
 def _devices(order: Order) -> list[torch.device]:
     """One for each distinct target: two GPUs of one kind run the same code."""
-    return list({this_machine(device): device for device in map(resolve_device, reversed(order.devices))}.values())[
-        ::-1
-    ]
+    first: dict[Target, torch.device] = {}
+    for device in map(resolve_device, order.devices):
+        first.setdefault(this_machine(device), device)
+    return list(first.values())
 
 
 def _new_builds(order: Order, prepared: Prepared) -> Placed:

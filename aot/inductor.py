@@ -65,13 +65,16 @@ def environment(device_type: str) -> dict[str, str]:
 
 
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
-    from torch._inductor import aoti_compile_and_package
+    from torch._inductor import aoti_compile_and_package, config
 
+    options = dict(_OPTIONS)
+    if hasattr(config.aot_inductor, "enable_line_tables"):  # they double a program's size, and slow its compile
+        options["aot_inductor.enable_line_tables"] = False
     with ExitStack() as patches:
         for patch in (assembly_writes_nothing, baseline_processor) if device.type == "cuda" else (_whole_vector_moves,):
             patches.enter_context(patch())
         exported = export(program, batch, for_inductor(device.type), device)
-        aoti_compile_and_package(exported, package_path=str(output), inductor_configs=dict(_OPTIONS))
+        aoti_compile_and_package(exported, package_path=str(output), inductor_configs=options)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from .worker import Job
 
 MOST_WORKERS = 12
 _WORKER_MEMORY = 2 * 2**30
+_UNKEYED = re.compile("(TORCH|AOT_)INDUCTOR_(?!CACHE_DIR)")  # variables that would change the code and not its key
 
 
 def module_command(module: str) -> tuple[list[str], dict[str, str]]:
@@ -32,8 +33,7 @@ def module_command(module: str) -> tuple[list[str], dict[str, str]]:
 class _Worker:
     def __init__(self, environment: Mapping[str, str], log: Path) -> None:
         command, inherited = module_command("worker")
-        # Inductor's variables would change the code without changing its key.
-        kept = {name: value for name, value in inherited.items() if not re.match("TORCHINDUCTOR_(?!CACHE_DIR)", name)}
+        kept = {name: value for name, value in inherited.items() if not _UNKEYED.match(name)}
         self.log, self.output = log, Path()
         with log.open("wb") as errors:
             self._process = subprocess.Popen(

@@ -5,8 +5,10 @@ import os
 import pytest
 import torch
 from support import CODEC, NANO
+from text_models import write_checkpoint
 
 import framekiln
+from framekiln.cli.main import main
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
@@ -62,3 +64,35 @@ def cpu_bundle(built, nano_options):
 @pytest.fixture(scope="session")
 def cpu_nano(cpu_bundle):
     return framekiln.load(cpu_bundle)
+
+
+@pytest.fixture(scope="session")
+def text_checkpoint(tmp_path_factory):
+    """A tiny qwen3. With four programs, it is the quickest model to build."""
+    return write_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3")
+
+
+@pytest.fixture(scope="session")
+def text_bundle(built, text_checkpoint):
+    return built("qwen3", text_checkpoint, device="cpu", dtype="float32")
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CXX", raising=False)
+
+
+@pytest.fixture
+def run(capsys):
+    """Run the command line, and return what it printed."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed
+
+    return run

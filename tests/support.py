@@ -1,6 +1,7 @@
 """Fixture data, and helpers that several test files use."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,11 @@ from safetensors.torch import load_file, save_file
 
 from framekiln.aot.check_decoder import check_replay
 from framekiln.artifacts import controls as layout
+from framekiln.artifacts.bundle import Bundle, describe_file, write_manifest
 from framekiln.runtime.settings import Settings
 
 FIXTURES = Path(__file__).parent / "fixtures"
+DOCS = Path(__file__).parents[1] / "docs"
 NANO = FIXTURES / "moss-tts-nano"
 CODEC = FIXTURES / "moss-audio-tokenizer-nano"
 LOCAL = FIXTURES / "moss-tts-local"
@@ -58,9 +61,10 @@ def teacher_forced(model, rows, draws):
 
 
 def assert_replays_equal(model):
-    assert model.manifest.overlapping or torch.cuda.get_device_capability() < (9, 0)
+    (build,) = model.manifest.builds
+    assert build.overlapping or torch.cuda.get_device_capability() < (9, 0)
     with model._turn():
-        assert check_replay(model._executor, model.manifest.batches[0], 1000).error == 0
+        assert check_replay(model._executor, build.batches[0], {}, 1000).error == 0
 
 
 def controls_for(draws, limit, **settings):
@@ -79,15 +83,40 @@ def edited_checkpoint(source, target, config=None, tensors=None):
         (target / "config.json").write_text(json.dumps(values))
     if tensors:
         (file,) = target.glob("*.safetensors")
-        values = {name: tensor.clone() for name, tensor in load_file(file).items()}
-        tensors(values)
-        save_file(values, file)
+        edit_tensors(file, tensors)
     return target
 
 
-def edited_bundle(source, target, manifest):
+def edit_tensors(file, edit):
+    values = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    edit(values)
+    save_file(values, file)
+
+
+def edited_bundle(source, target, manifest=None, files=None):
+    """A copy whose checksums all hold, as if it had been built that way. `files` is a function of the folder."""
     shutil.copytree(source, target)
     values = json.loads((target / "manifest.json").read_text())
-    manifest(values)
-    (target / "manifest.json").write_text(json.dumps(values))
+    del values["checksum"]
+    if files:
+        files(target)
+        values["files"] = {name: describe_file(target / name) for name in values["files"]}
+    if manifest:
+        manifest(values)
+    write_manifest(target, values)
     return target
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def keys_of(bundle):
+    return {
+        artifact.name: artifact.key for build in Bundle.open(bundle).manifest.builds for artifact in build.artifacts
+    }
+
+
+def documented(page, language):
+    """The first code block of a language on a page of the manual."""
+    return re.search(rf"```{language}\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)[1]

@@ -9,6 +9,7 @@ import torch
 from support import CODEC, NANO, edited_checkpoint
 
 import framekiln
+from framekiln.aot import machine
 from framekiln.recipes.checkpoint import RandomCheckpoint
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
@@ -60,7 +61,7 @@ def test_older_weight_norm_names(tmp_path):
         ({"config": lambda c: c["gpt2_config"].update(n_head=5)}, "5 heads"),
         ({"config": lambda c: c["gpt2_config"].update(position_embedding_type="absolute")}, "position_embedding_type"),
         ({"config": lambda c: c["gpt2_config"].update(n_layer=2)}, r"does not use: transformer\.h\.2"),
-        ({"config": lambda c: c["gpt2_config"].update(n_embd=2**40)}, "calls for"),
+        ({"config": lambda c: c["gpt2_config"].update(n_embd=96)}, "calls for"),
         ({"tensors": lambda t: t.pop(MATRIX)}, f"lacks the tensor {MATRIX}"),
         ({"tensors": lambda t: t.update({MATRIX: t[MATRIX].T.contiguous()})}, rf"{MATRIX}.*\[64, 128\].*\[128, 64\]"),
         ({"tensors": lambda t: t.update({MATRIX: t[MATRIX].char()})}, "unquantised"),
@@ -92,9 +93,34 @@ def test_a_pickle_may_hold_tensors_alone(tmp_path):
         prepare(str(folder), NO_CODEC)
 
 
-def test_a_shard_index_stays_in_its_folder(tmp_path):
+@pytest.mark.parametrize("random_weights", [False, True])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"n_embd": 2**40},
+        {"n_embd": 2**21},
+        {"n_embd": 2**15, "n_layer": 1000},
+        {"n_layer": 10**9},
+        {"n_inner": 2**70},
+        {"vocab_size": 2**22, "n_embd": 2**16},
+        {"n_head": 0},
+        {"n_layer": -1},
+    ],
+    ids=str,
+)
+def test_absurd_sizes_are_refused_before_memory_is_taken(tmp_path, sizes, random_weights):
+    folder = edited_checkpoint(PLAIN, tmp_path / "model", lambda c: c["gpt2_config"].update(sizes))
+    machine.reset_peak_memory(torch.device("cpu"))
+    before = machine.peak_memory(torch.device("cpu"))
+    with pytest.raises(framekiln.Error, match=r"config\.json"):
+        framekiln.build(folder, tmp_path / "bundle", codec="none", device="cpu", random_weights=random_weights)
+    assert machine.peak_memory(torch.device("cpu")) - before < 2**29
+
+
+@pytest.mark.parametrize("shard", ["../elsewhere.safetensors", "a/../../b.safetensors", "/b.safetensors", "", 7])
+def test_a_shard_index_stays_in_its_folder(tmp_path, shard):
     folder = shutil.copytree(CODEC / "checkpoint", tmp_path / "codec")
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../elsewhere.safetensors"}}')
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
     with pytest.raises(framekiln.Error, match="within its folder"):
         prepare(str(PLAIN), Options(codec=str(folder)))
 

@@ -10,23 +10,10 @@ from support import CODEC, FIXTURES, NANO, NANO_CASES, NANO_DATA, TEXT, assert_w
 
 from framekiln.aot import measures
 from framekiln.artifacts.errors import HubError
+from framekiln.artifacts.hub import Repository
 from framekiln.cli import demo
-from framekiln.cli.main import main
-from framekiln.recipes.source import Source
 
 GREEDY = ("--temperature", 0, "--repetition-penalty", 1)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        assert ended.value.code == status, printed.err
-        return printed
-
-    return run
 
 
 def test_build_verify_inspect(run, cpu_bundle, tmp_path):
@@ -35,7 +22,7 @@ def test_build_verify_inspect(run, cpu_bundle, tmp_path):
     assert "Checking the compiled programs" in printed.err
     assert "Built and verified" in printed.out
     assert json.loads(run("verify", tmp_path / "b", "--json").out)["passed"]
-    assert json.loads(run("inspect", tmp_path / "b", "--json").out)["batches"] == [1, 3]
+    assert json.loads(run("inspect", tmp_path / "b", "--json").out)["builds"][0]["batches"] == [1, 3]
     assert "codec.block" in run("inspect", tmp_path / "b").out
     assert str(FIXTURES) not in (tmp_path / "b" / "manifest.json").read_text()
 
@@ -101,10 +88,10 @@ def test_mistakes_in_other_commands(run, tmp_path):
 
 
 def test_the_demo_says_what_it_falls_back_on(cpu_bundle, tmp_path, monkeypatch, capsys):
-    def refuse(source, file):
-        raise HubError(f"No {source.name}.")
+    def refuse(repository, file):
+        raise HubError(f"No {file}.")
 
-    monkeypatch.setattr(Source, "_download", refuse)
+    monkeypatch.setattr(Repository, "download", refuse)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     demo.demo(FIXTURES, tmp_path)
     printed = capsys.readouterr().out

@@ -1,12 +1,10 @@
 """`--only frame` and `frame_sampler`, and int8."""
 
-import re
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import GREEDY, LOCAL, NANO_DATA, TEXT, V15, edited_checkpoint, teacher_forced
+from support import GREEDY, LOCAL, NANO_DATA, TEXT, V15, documented, edited_checkpoint, teacher_forced
 
 import framekiln
 
@@ -28,9 +26,8 @@ def bundle(built, tuned, device):
 
 
 def test_the_documented_example(tuned, bundle):
-    page = (Path(__file__).parents[1] / "docs" / "frame-sampler.md").read_text()
     example = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], example)
+    exec(documented("frame-sampler.md", "python"), example)
     for case in ("stop", "penalty"):
         wanted, penalty = V15_DATA[f"greedy.{case}"], 1.5 if case == "penalty" else 1
         arguments = (tuned, bundle, V15_DATA[f"prompt.{case}"], 0, 14)
@@ -93,7 +90,7 @@ def test_int8(built, device):
     options = {"codec": "none", "dtype": "float32", "quantize": "int8", "context": 512}
     model = framekiln.load(built("int8", LOCAL / "checkpoint", device=device, **options))
     assert model._executor.weight("local.0.up").dtype == torch.int8
-    found = {check.name: check for check in model.manifest.verification}
+    found = {check.name: check for check in model.manifest.builds[0].verification}
     assert all(check.passed for check in found.values())
     assert 0 < found["int8 logits"].error < 0.1
     assert found["int8 distributions"].error > 0
@@ -101,5 +98,4 @@ def test_int8(built, device):
     forced = torch.nn.functional.pad(LOCAL_DATA["teacher.plain.frames"], (1, 0))
     logits = torch.stack(teacher_forced(model, LOCAL_DATA["prompt.plain"], forced)[1][1:], dim=1)
     wanted = LOCAL_DATA["teacher.plain.audio_logits"][:, :, :64]
-    print(found, (logits - wanted).norm() / wanted.norm())
     assert (logits - wanted).norm() / wanted.norm() < 0.05

@@ -23,7 +23,6 @@ from support import (
 
 import framekiln
 from framekiln.artifacts import controls as layout
-from framekiln.cli.main import main
 from framekiln.kernels import sampling
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
@@ -239,23 +238,9 @@ def test_candidates_stream_side_by_side(model):
     assert not torch.equal(first.waveform, second.waveform)
 
 
-def test_command_line(bundle, tmp_path, capsys):
-    fields = ["--instruction", "Shout.", "--neutral-instruction", "Plain.", "--duration", "1", "--language", "English"]
-    with pytest.raises(SystemExit, match="0"):
-        main(
-            [
-                "speak",
-                str(bundle("v1.5")),
-                TEXT,
-                "-o",
-                str(tmp_path / "o.wav"),
-                "--n",
-                "2",
-                "--max-frames",
-                "3",
-                *fields,
-            ]
-        )
+def test_command_line(run, bundle, tmp_path):
+    fields = ["--instruction", "Shout.", "--neutral-instruction", "Plain.", "--duration", 1, "--language", "English"]
+    run("speak", bundle("v1.5"), TEXT, "-o", tmp_path / "o.wav", "--n", 2, "--max-frames", 3, *fields)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["o-1.wav", "o-2.wav"]
 
 

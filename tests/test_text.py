@@ -1,6 +1,7 @@
 """Text bundles against transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -10,28 +11,23 @@ from text_models import QUESTIONS, Reference, write_checkpoint
 import framekiln
 from framekiln.aot.eager import eager_executor
 from framekiln.artifacts.errors import HubError
-from framekiln.cli.main import main
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 from framekiln.recipes.released import SMOLLM2
 from framekiln.runtime.engine import Engine
 from framekiln.runtime.graphs import Graphs
 from framekiln.runtime.settings import Settings
+from framekiln.runtime.variants import Variants
 
 
 @pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3")
+def reference(text_checkpoint):
+    return Reference(text_checkpoint)
 
 
 @pytest.fixture(scope="session")
-def reference(checkpoint):
-    return Reference(checkpoint)
-
-
-@pytest.fixture(scope="session")
-def bundle(built, checkpoint, device):
-    return built("qwen3", checkpoint, device=device, dtype="float32")
+def bundle(built, text_checkpoint, device):
+    return built("qwen3", text_checkpoint, device=device, dtype="float32")
 
 
 @pytest.fixture(scope="session")
@@ -93,25 +89,20 @@ def test_what_a_text_model_refuses(qwen3):
         qwen3.generate("Hello.", chat=False, system="Be brief.")
 
 
-def test_command_line(bundle, qwen3, capsys):
-    with pytest.raises(SystemExit, match="0"):
-        main(["generate", str(bundle), "Hello", "--max-tokens", "5", "--raw", "--json"])
-    assert (
-        json.loads(capsys.readouterr().out)["tokens"]
-        == qwen3.generate("Hello", max_tokens=5, chat=False).tokens.tolist()
-    )
-    with pytest.raises(SystemExit, match="0"):
-        main(["bench", str(bundle), "--steps", "4", "--seconds", "0"])
-    assert "ms a token" in capsys.readouterr().out
+def test_command_line(run, bundle, qwen3):
+    printed = run("generate", bundle, "Hello", "--max-tokens", 5, "--raw", "--json")
+    assert json.loads(printed.out)["tokens"] == qwen3.generate("Hello", max_tokens=5, chat=False).tokens.tolist()
+    assert "ms a token" in run("bench", bundle, "--steps", 4, "--seconds", 0).out
 
 
-def test_pinned_settings(built, checkpoint, qwen3, device):
-    pinned = framekiln.load(built("pinned", checkpoint, device=device, dtype="float32", pin={"temperature": 0}))
-    keys = [{artifact.program: artifact.key for artifact in model.manifest.artifacts} for model in (pinned, qwen3)]
-    assert [name for name in keys[0] if keys[0][name] != keys[1][name]] == ["token.head"]
-    assert torch.equal(pinned.generate("Hello", max_tokens=9).tokens, qwen3.generate("Hello", max_tokens=9).tokens)
-    with pytest.raises(framekiln.Error, match="temperature pinned to 0"):
-        pinned.generate("Hello", temperature=0.5)
+def test_files_saved_on_windows_give_the_same_bundle(text_checkpoint, text_bundle, tmp_path):
+    folder = shutil.copytree(text_checkpoint, tmp_path / "mon modèle")
+    for file in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        file.write_text(file.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    bundle = framekiln.build(folder, tmp_path / "出力 1", device="cpu")
+    found, wanted = (framekiln.load(path) for path in (bundle, text_bundle))
+    assert found.manifest.plan == wanted.manifest.plan
+    assert found.generate(QUESTIONS[4], max_tokens=9).text == wanted.generate(QUESTIONS[4], max_tokens=9).text
 
 
 @pytest.mark.parametrize(
@@ -135,7 +126,7 @@ def test_pinned_settings(built, checkpoint, qwen3, device):
 )
 def test_llama_variants_in_the_eager_programs(tmp_path, overrides):
     prepared, cpu = prepare(str(write_checkpoint(tmp_path, "llama", **overrides)), Options()), torch.device("cpu")
-    engine = Engine(eager_executor(prepared.plan, cpu, prepared.weights.__getitem__), Graphs(cpu), [1], 1, 64)
+    engine = Engine(eager_executor(prepared.plan, cpu, prepared.weights.__getitem__), Graphs(cpu), Variants(), 1, 64)
     ids = torch.randint(270, (150, 1), generator=torch.Generator().manual_seed(0))
     run = engine.admit([0], Settings.check(prepared.plan, {}).request(ids))
     assert_within(engine.advance([run], 1).logits[0][0], Reference(tmp_path).model(ids.T).logits[0, -1], 1e-3)

@@ -1,0 +1,212 @@
+"""What goes into a key, and the store that keeps programs by it."""
+
+import json
+import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+from support import CODEC, NANO, contents, edited_checkpoint, keys_of
+
+import framekiln
+from framekiln.aot import compiling, inductor
+from framekiln.aot.matrix import dry_run
+from framekiln.aot.order import Order
+from framekiln.artifacts.keys import artifact_key
+from framekiln.artifacts.store import Store
+from framekiln.artifacts.target import this_machine
+
+PLAIN = NANO / "checkpoint-safetensors"
+BASE = {"codec": CODEC / "checkpoint", "device": "cpu", "context": 256}
+
+
+def planned(model=PLAIN, **options):
+    """The key of each program."""
+    orders = [Order.check(model, "never-written", **BASE | options)]
+    return {item.artifact.partition(" ")[0]: item.key for item in dry_run(orders)}
+
+
+@pytest.fixture(scope="module")
+def base():
+    return planned()
+
+
+def changed(base, keys):
+    return {name for name in base if keys.get(name) != base[name]}
+
+
+HEADS = {"decision.head", "code.head"}
+BLOCKS = {"backbone.prefill", "backbone.step", "local.step", "local.table_step"}
+
+
+@pytest.mark.parametrize(
+    ("options", "programs"),
+    [
+        ({"batch": 2}, BLOCKS - {"backbone.prefill"} | HEADS),
+        ({"context": 128}, {"backbone.prefill", "backbone.step"}),
+        ({"dtype": "bfloat16"}, {"embed", "backbone.norm"} | BLOCKS | HEADS),
+        ({"quantize": "int8"}, BLOCKS),
+        ({"pin": {"top_k": 5}}, {"code.head"}),
+        ({"pin": {"stop_top_p": 0.5}}, {"decision.head"}),
+        ({"pin": {"temperature": 0}}, HEADS),
+    ],
+    ids=str,
+)
+def test_an_option_changes_the_keys_of_the_programs_that_it_reaches(base, options, programs):
+    assert changed(base, planned(**options)) == programs
+
+
+def test_a_pinned_value_counts():
+    assert changed(planned(pin={"top_k": 5}), planned(pin={"top_k": 6})) == {"code.head"}
+
+
+@pytest.mark.parametrize(
+    ("config", "programs"),
+    [
+        ({"n_inner": 96}, BLOCKS),
+        ({"layer_norm_epsilon": 1e-3}, {"backbone.norm"} | BLOCKS | HEADS),
+        ({"activation_function": "silu"}, BLOCKS),
+        ({"n_layer": 5, "rope_base": 123.0}, set()),  # layers share a program, and the frequencies are a weight
+    ],
+    ids=str,
+)
+def test_the_config_changes_keys(base, tmp_path, config, programs):
+    model = edited_checkpoint(PLAIN, tmp_path / "model", lambda c: c["gpt2_config"].update(config))
+    assert changed(base, planned(model)) == programs
+
+
+@pytest.mark.parametrize(
+    "fact",
+    [
+        {"torch": "9.9.0"},
+        {"system": "Plan9"},
+        {"machine": "riscv64"},
+        {"cpu_features": ("sse",)},
+        {"gpu_arch": "sm_90"},
+        {"cuda": "13.0"},
+    ],
+    ids=str,
+)
+def test_the_target_changes_every_key(base, monkeypatch, fact):
+    target = msgspec.structs.replace(this_machine(torch.device("cpu")), **fact)
+    monkeypatch.setattr(compiling, "this_machine", lambda _: target)
+    assert changed(base, planned()) == set(base)
+
+
+def test_the_compiler_changes_every_key(base, tmp_path, monkeypatch):
+    (tmp_path / "c++").write_text("#!/bin/sh\necho 'c++ 99.1'\n")
+    (tmp_path / "c++").chmod(0o755)
+    monkeypatch.setenv("CXX", str(tmp_path / "c++"))
+    assert changed(base, planned()) == set(base)
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [
+        ("kernels/sampling.py", "MIN_TEMPERATURE = 1e-30", "MIN_TEMPERATURE = 1e-20"),
+        ("recipes/programs.py", ".float().sum(1)", ".float().mean(1)"),
+        ("aot/inductor.py", '"max_autotune": True', '"max_autotune": False'),
+    ],
+)
+def test_code_in_the_source_counts_and_comments_do_not(base, tmp_path, monkeypatch, file, old, new):
+    for package in ("aot", "artifacts", "kernels", "recipes"):
+        shutil.copytree(Path(framekiln.__file__).parent / package, tmp_path / package)
+    monkeypatch.setattr(inductor, "__file__", str(tmp_path / "aot" / "inductor.py"))
+    source = (tmp_path / file).read_text()
+    (tmp_path / file).write_text("# A remark.\n\n" + source.replace('"""', '"""Reworded. ', 1), newline="\r\n")
+    assert planned() == base
+    (tmp_path / file).write_text(source.replace(old, new))
+    assert changed(base, planned()) == set(base)
+
+
+def test_weights_paths_and_time_change_no_key(base, cpu_bundle, tmp_path, monkeypatch):
+    model = edited_checkpoint(PLAIN, tmp_path / "other name", tensors=lambda t: t["transformer.ln_f.weight"].neg_())
+    os.utime(model / "config.json", (0, 0))
+    monkeypatch.chdir(tmp_path)
+    later = time.time() + 10**8
+    monkeypatch.setattr(time, "time", lambda: later)
+    keys = keys_of(framekiln.build("other name", "elsewhere", **BASE))
+    assert set(keys.values()) == set(base.values()) < set(keys_of(cpu_bundle).values())
+
+
+def test_a_repeated_build_starts_no_compiler_and_gives_the_same_files(
+    text_checkpoint, text_bundle, tmp_path, monkeypatch
+):
+    monkeypatch.delattr("framekiln.aot.pool._Worker")
+    assert contents(framekiln.build(text_checkpoint, tmp_path / "again", device="cpu")) == contents(text_bundle)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """The default store, with three programs that were last used 0, 10 and 40 days ago."""
+    monkeypatch.setenv("FRAMEKILN_CACHE", str(tmp_path / "store"))
+    store = Store.default()
+    for days in (0, 10, 40):
+        (tmp_path / "code").write_bytes(bytes([days]) * 1000)
+        store.put(f"aged.{days}", {"batch": str(days)}, tmp_path / "code")
+        for file in (store.root / artifact_key({"batch": str(days)})).iterdir():
+            os.utime(file, (time.time() - days * 86400,) * 2)
+    return store
+
+
+def test_the_store_passes_over_a_damaged_entry(scratch, tmp_path):
+    key = artifact_key({"batch": "10"})
+    assert scratch.take(key, tmp_path / "taken")
+    assert (tmp_path / "taken").read_bytes() == bytes([10]) * 1000
+    assert scratch.entries()[0].key == key
+    next((scratch.root / key).glob("?" * 64)).write_bytes(b"cod")
+    assert not scratch.take(key, tmp_path / "taken")
+    scratch.put("again", {"batch": "10"}, tmp_path / "taken")
+    assert scratch.has(key)
+
+
+def test_writers_readers_and_pruners_share_a_store(scratch, tmp_path):
+    facts, versions = {"batch": "1"}, [bytes([n]) * 100_000 for n in range(4)]
+
+    def work(n):
+        (tmp_path / f"{n}.in").write_bytes(versions[n])
+        taken = []
+        for _ in range(25):
+            if n == 0:
+                scratch.remove(artifact_key(facts))
+            else:
+                try:
+                    scratch.put("shared", facts, tmp_path / f"{n}.in")
+                except framekiln.Error:  # pruned under its hands, which a build reports and goes on from
+                    continue
+            if scratch.take(artifact_key(facts), tmp_path / f"{n}.out"):
+                taken.append((tmp_path / f"{n}.out").read_bytes())
+        return taken
+
+    with ThreadPoolExecutor(4) as pool:
+        taken = [content for own in pool.map(work, range(4)) for content in own]
+    assert taken
+    assert set(taken) <= set(versions)
+
+
+@pytest.mark.parametrize(
+    ("options", "left"),
+    [
+        ((), ["aged.0", "aged.10"]),
+        (("--older-than", 5), ["aged.0"]),
+        (("--max-size", "1.5K"), ["aged.0"]),
+        (("--all",), []),
+        (("--all", "--dry-run"), ["aged.0", "aged.10", "aged.40"]),
+    ],
+)
+def test_pruning(run, scratch, options, left):
+    (scratch.root / "notes.txt").write_text("not the store's")
+    assert "aged.40" in run("cache", "list").out
+    run("cache", "prune", *options)
+    assert [entry["about"]["program"] for entry in json.loads(run("cache", "list", "--json").out)["entries"]] == left
+    assert (scratch.root / "notes.txt").exists()
+
+
+def test_bad_limits_prune_nothing(run, scratch):
+    assert "500M" in run("cache", "prune", "--max-size", "lots", status=2).err
+    assert "--older-than" in run("cache", "prune", "--older-than", -1, status=2).err
+    assert len(scratch.entries()) == 3
