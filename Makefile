@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint wheel-check
+.PHONY: demo test lint
 
 demo: $(READY)
 	$(BIN)/python -m framekiln.cli.demo tests/fixtures out
@@ -16,10 +16,6 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$$PWD" "$$link/framekiln" && \
 		MYPYPATH=$$link $(BIN)/mypy -p framekiln
-
-# An editable install would hide a source file that the wheel lacks.
-wheel-check: $(READY)
-	$(BIN)/python .ci/check_wheel.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

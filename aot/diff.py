@@ -61,15 +61,16 @@ def diff(
     bundles = [Bundle.open(path) for path in (before, after)]
     goldens, plans = [Golden.read(bundle) for bundle in bundles], [bundle.manifest.plan for bundle in bundles]
     facts, keys, notes, speed = _changed(*map(_facts, bundles)), list(_key_changes(*bundles)), [], []
-    inputs = _common_inputs(plans, goldens)
+    inputs, own = _common_inputs(plans, goldens), list[Check]()
     try:
-        times, outputs = _measure(bundles, device, inputs, seconds)
+        times, outputs, own = _measure(bundles, device, inputs, goldens[1], seconds)
         speed = [Speed(name, times[0][name], times[1][name]) for name in times[0] if name in times[1]]
     except MisfitError as error:
         notes.append(f"Nothing was run, so the numerics are those that the builds recorded. {error}")
         outputs = [golden.outputs if _equal(*(golden.inputs for golden in goldens)) else {} for golden in goldens]
     numerics = _numerics(plans, outputs[0], outputs[1], tolerance) if all(outputs) else []
     failures = [f"{check.name} differ" for check in numerics if not check.passed]
+    failures += [f"{after} fails its check {check.name}" for check in own if not check.passed]
     if not numerics:
         failures.append("the outputs cannot be compared")
     elif plans[0].codec and "codec audio" not in (check.name for check in numerics):
@@ -143,21 +144,27 @@ def _common_inputs(plans: list[Plan], goldens: list[Golden]) -> Tensors | None:
 
 
 def _measure(
-    bundles: list[Bundle], device: Device | None, inputs: Tensors | None, seconds: float
-) -> tuple[list[dict[str, float]], list[Tensors]]:
-    """One bundle is loaded at a time. They take turns, and each keeps its best time, so that drift hits both alike."""
+    bundles: list[Bundle], device: Device | None, inputs: Tensors | None, golden: Golden, seconds: float
+) -> tuple[list[dict[str, float]], list[Tensors], list[Check]]:
+    """Each side's times and outputs, and the second's own checks, which reach its samplers and its other variants.
+
+    One bundle is loaded at a time. They take turns, and each keeps its best time, so that drift hits both alike.
+    """
     place = choose_build(bundles[0], device)[1]
     builds = [choose_build(bundle, place)[0] for bundle in bundles]
     times: list[dict[str, float]] = [{}, {}]
     outputs: list[Tensors] = [{}, {}]
+    checks: list[Check] = []
     for side in [0, 1] * (_ROUNDS if seconds else 1):
         executor = compiled_executor(bundles[side], builds[side], place)
         if inputs and not outputs[side]:
             outputs[side] = Golden.record(executor, inputs).outputs
+        if side and not checks:
+            checks = golden.replay(executor)
         for name, time in (step_times(executor, seconds / _ROUNDS) if seconds else {}).items():
             times[side][name] = min(time, times[side].get(name, time))
         del executor
-    return times, outputs
+    return times, outputs, checks
 
 
 def _equal(first: Tensors, second: Tensors) -> bool:

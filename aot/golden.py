@@ -30,9 +30,9 @@ class Golden:
         variants, codec = executor.variants, executor.plan.codec
         with executor.active():
             outputs = decoder_outputs(executor, inputs, variants.batches[0], variants.sampling[-1])
-            return cls(
-                inputs, outputs | (codec_outputs(executor, codec, inputs) if codec and "codec.codes" in inputs else {})
-            )
+            if codec and "codec.codes" in inputs:
+                outputs |= codec_outputs(executor, codec, inputs)
+        return cls(inputs, outputs)
 
     @classmethod
     def read(cls, bundle: Bundle) -> "Golden":

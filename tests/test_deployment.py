@@ -1,4 +1,4 @@
-"""The runtime stands alone."""
+"""Shipping: the runtime stands alone, bundles come from the hub, and the package works once installed."""
 
 import ast
 import os
@@ -8,8 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile
+import torch
 from safetensors.torch import load_file
-from support import NANO, NANO_DATA, assert_within
+from support import CODEC, NANO, NANO_DATA, TEXT, assert_within
 
 import framekiln
 
@@ -52,6 +54,74 @@ def test_speaking_from_a_moved_read_only_bundle_with_no_compiler(built, nano_opt
     assert [path.stat().st_mtime_ns for path in paths] == before
     assert_within(load_file(tmp_path / "audio.safetensors")["waveform"], NANO_DATA["e2e.voice_clone.waveform"], 5e-5)
     assert (tmp_path / "audio.wav").exists()
+
+
+def test_loading_by_hub_id(cpu_bundle, cpu_nano, tmp_path, monkeypatch):
+    """The hub is its client's own cache, offline."""
+    repository, commit = tmp_path / "models--acme--nano", "a" * 40
+    shutil.copytree(cpu_bundle, repository / "snapshots" / commit, ignore=shutil.ignore_patterns("golden.*"))
+    (repository / "refs").mkdir()
+    for branch in ("main", "v1"):
+        (repository / "refs" / branch).write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    settings = {"seed": 0, "min_frames": 3, "max_frames": 3}
+    for name in ("acme/nano", "acme/nano@v1"):
+        assert torch.equal(
+            framekiln.load(name).speak(TEXT, **settings).waveform, cpu_nano.speak(TEXT, **settings).waveform
+        )
+    with pytest.raises(framekiln.Error, match=r"hub could not supply its golden\.safetensors"):
+        framekiln.verify("acme/nano")
+    with pytest.raises(framekiln.Error, match=r"hub could not supply its manifest\.json"):
+        framekiln.load("acme/other")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "acme").mkdir()  # now it reads as a mistyped path
+    with pytest.raises(framekiln.Error, match="not a bundle"):
+        framekiln.load("acme/nano")
+
+
+def as_wheel(source):
+    """By way of the sdist."""
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    return next((source / "dist").glob("*.whl"))
+
+
+def as_git_url(source):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "All"]):
+        subprocess.run(["git", *command], cwd=source, check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize(("package", "top_k"), [(as_wheel, 7), (as_git_url, 8)], ids=["wheel", "git"])
+def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, top_k):
+    """The pin makes it compile one program itself. The others come from the store."""
+    source = shutil.copytree(
+        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "out", "dist", "*.egg-info")
+    )
+    site, offline = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", site, package(source)], check=True
+    )
+    # An editable install would stand in for a file that this one lacks.
+    wanted = [
+        file.relative_to(source) for name in (*MAY_IMPORT, "aot", "cli") for file in (source / name).rglob("*.py")
+    ]
+    assert not [file for file in wanted if not (site / "framekiln" / file).exists()]
+    shutil.rmtree(source)
+
+    def run(*command):
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        done = subprocess.run(list(map(str, command)), cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    names = "import framekiln as f; [getattr(f, name) for name in f.__all__]; print(f.__file__)"
+    assert run(sys.executable, "-c", names).startswith(str(site))
+    options = ["--codec", CODEC / "checkpoint", "--device", "cpu", "--context", 256, "--pin", f"top_k={top_k}"]
+    run(site / "bin" / "framekiln", "build", NANO / "checkpoint", "-o", "nano", *options)
+    run(sys.executable, "-m", "framekiln", "speak", "nano", TEXT, "-o", "o.wav", "--min-frames", 5, "--max-frames", 5)
+    assert soundfile.info(tmp_path / "o.wav").frames == 5 * 192
 
 
 @pytest.mark.parametrize("package", MAY_IMPORT)

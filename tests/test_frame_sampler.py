@@ -1,6 +1,5 @@
 """`--only frame` and `frame_sampler`, and int8."""
 
-
 import pytest
 import torch
 from safetensors.torch import load_file
