@@ -42,7 +42,7 @@ def test_a_stored_version_1_manifest_opens_whole(run):
     del document["checksum"]
     assert json.loads(msgspec.json.encode(bundle.manifest)) == document
     (build,), plan = bundle.manifest.builds, bundle.manifest.plan
-    assert (plan.family, build.batches, build.sampling[-1]) == ("moss_tts_nano", (1, 3), {})
+    assert (plan.family, build.batches, build.sampling[-1]) == ("moss-tts-nano", (1, 3), {})
     assert all(artifact_key(facts_of(plan, build, artifact)) == artifact.key for artifact in build.artifacts)
     assert "code.head (batch 3, temperature=0)" in run("inspect", STORED).out
 

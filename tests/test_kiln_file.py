@@ -122,7 +122,8 @@ def test_any_change_of_bytes_is_read_or_refused(tmp_path_factory, at, inserted, 
 
 
 @pytest.mark.parametrize("example", sorted((DOCS / "examples").glob("*.toml")), ids=lambda path: path.stem)
-def test_the_examples_plan_their_models(tmp_path, example):
+def test_the_examples_plan_their_models(tmp_path, example, monkeypatch):
+    monkeypatch.setattr("framekiln.aot.machine.memory", lambda: 2**40)
     text = example.read_text().replace("[[bundle]]", "[[bundle]]\nrandom_weights = true").replace('"cuda"', '"cpu"')
     assert all(outline(order) for order in read(tmp_path, text))
 
