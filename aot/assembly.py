@@ -1,11 +1,11 @@
 """A bundle put together in a draft folder, and checked before it takes its name."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
 import torch
+from msgspec import structs
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
@@ -20,6 +20,7 @@ from .check_decoder import check_quantisation, decoder_outputs
 from .compiling import Progress
 from .eager import eager_executor, eager_model
 from .golden import Golden, make_inputs
+from .verdicts import Verdict, recall, remember, verdict_facts
 from .verify import require_passed
 
 _ADVICE = "No bundle was written. If the dtype is float16, try bfloat16 or float32; otherwise please report this."
@@ -62,30 +63,51 @@ class Assembly:
         places: Mapping[int, torch.device],
         exact: Callable[[], Prepared] | None = None,
         recorded: Iterable[Check] = (),
-    ) -> None:
+    ) -> Manifest:
         """Check the builds that `places` gives a device for, and write the manifest.
 
         If the draft has no golden file, the eager model records one. `exact` reads a quantised model unquantised, and
         `recorded` is what an earlier such comparison found.
         """
-        for name in {artifact.file for build in manifest.builds for artifact in build.artifacts} - self.files.keys():
-            self._note(name)
-        bundle = Bundle(self.root, msgspec.structs.replace(manifest, files=self.files))
+        bundle = Bundle(self.root, self._listed(manifest))
         golden = Golden.read(bundle) if GOLDEN in self.files else None
-        builds, recorded = list(manifest.builds), list(recorded)
+        found, recorded = [build.verification for build in manifest.builds], list(recorded)
         for index, device in places.items():
             self._report(f"Checking the compiled programs against the eager ones, on {device}")
-            compiled = compiled_executor(bundle, builds[index], device)
+            compiled = compiled_executor(bundle, manifest.builds[index], device)
             golden = golden or self._record(compiled)
             checks = golden.replay(compiled)
             require_passed(checks, _ADVICE)
             if exact and not recorded:
                 recorded = self._quantisation(compiled, golden, exact)
-            builds[index] = msgspec.structs.replace(builds[index], verification=checks + recorded)
+            found[index] = checks + recorded
             del compiled
-        write_manifest(
-            self.root, msgspec.structs.replace(manifest, builds=builds, files=dict(sorted(self.files.items())))
-        )
+        return self._write(manifest, found)
+
+    def finish_new(
+        self, manifest: Manifest, devices: Sequence[torch.device], exact: Callable[[], Prepared] | None
+    ) -> None:
+        """`finish` with a device for every build, unless the store has the verdict on these very files."""
+        facts = verdict_facts(self._listed(manifest))
+        if verdict := recall(facts):
+            self._report("Checked before: the same programs and weights passed in an earlier build")
+            (self.root / GOLDEN).write_bytes(verdict.golden)
+            self._note(GOLDEN)
+            self._write(manifest, verdict.checks)
+        else:
+            builds = self.finish(manifest, dict(enumerate(devices)), exact).builds
+            remember(facts, Verdict((self.root / GOLDEN).read_bytes(), [build.verification for build in builds]))
+
+    def _listed(self, manifest: Manifest) -> Manifest:
+        for name in {artifact.file for build in manifest.builds for artifact in build.artifacts} - self.files.keys():
+            self._note(name)
+        return structs.replace(manifest, files=dict(sorted(self.files.items())))
+
+    def _write(self, manifest: Manifest, checks: list[list[Check]]) -> Manifest:
+        builds = [structs.replace(build, verification=own) for build, own in zip(manifest.builds, checks, strict=True)]
+        manifest = structs.replace(self._listed(manifest), builds=builds)
+        write_manifest(self.root, manifest)
+        return manifest
 
     def _record(self, compiled: Executor) -> Golden:
         golden = Golden.record(

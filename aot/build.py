@@ -98,7 +98,7 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
         written.result()
         manifest = new_manifest(prepared, [build for build, _ in placed], random_weights=order.random_weights)
         exact = partial(read, replace(order.options, quantize=None, codec="none")) if order.options.quantize else None
-        assembly.finish(manifest, {index: device for index, (_, device) in enumerate(placed)}, exact)
+        assembly.finish_new(manifest, [device for _, device in placed], exact)
 
 
 def _extend(order: Order, report: Progress, jobs: int | None) -> None:

@@ -80,7 +80,7 @@ def check_decoder(executor: Executor, inputs: Tensors, wanted: Tensors, batch: i
     errors = logit_errors(found.logits, [logits[found.cases] for logits in channels_of(wanted)])
     return [
         worst(form_name("logits", batch, pins), [errors], BOUNDS[executor.plan.dtype]),
-        Check(form_name("sampler", batch, pins), "wrong draws", found.wrong_draws, 0),
+        Check(form_name("sampler", batch, pins), "wrong draws", float(found.wrong_draws), 0.0),
     ]
 
 
@@ -93,7 +93,7 @@ def check_replay(executor: Executor, batch: int, pins: Pins, steps: int = 24) ->
         replayed, direct = (torch.cat(_play(engine, cases, requests, inputs)[0], dim=2) for engine in engines)
         differing += int((replayed != direct).any(2).any(0).sum()) if replayed.shape == direct.shape else left
         left -= direct.shape[1]
-    return Check(form_name("graph", batch, pins), f"replays of {steps} unlike direct calls", differing, 0)
+    return Check(form_name("graph", batch, pins), f"replays of {steps} unlike direct calls", float(differing), 0.0)
 
 
 def check_quantisation(found: Tensors, exact: Tensors) -> list[Check]:

@@ -69,9 +69,10 @@ def obtain(tasks: Iterable[Task], root: Path, report: Progress, jobs: int | None
     """Put each artifact's file under `root` if it is not there: from the store, or by compiling it into both."""
     store, wanted = Store.default(), {root / task.artifact.file: task for task in tasks}
     (root / "programs").mkdir(exist_ok=True)
-    missing = {
-        path: task for path, task in wanted.items() if not (path.exists() or store.take(task.artifact.key, path))
-    }
+    for path, task in wanted.items():
+        if not path.exists() and (content := store.get(task.artifact.key)):
+            path.write_bytes(content)
+    missing = {path: task for path, task in wanted.items() if not path.exists()}
     report(f"Compiling {len(missing)} programs; {len(wanted) - len(missing)} more are compiled already")
     started = time.monotonic()
     with closing(compile_all({path: task.job for path, task in missing.items()}, jobs)) as finished:
@@ -79,6 +80,6 @@ def obtain(tasks: Iterable[Task], root: Path, report: Progress, jobs: int | None
             artifact, facts, _ = missing[path]
             report(f"Compiled {count}/{len(missing)}: {artifact.name}, after {time.monotonic() - started:.0f} s")
             try:
-                store.put(artifact.program, facts, path)
+                store.put(artifact.program, facts, path.read_bytes())
             except Error as error:
                 report(f"Not kept for later builds. {error} FRAMEKILN_CACHE chooses the folder.")

@@ -1,9 +1,8 @@
-"""Compiled programs kept by key, so that a build compiles only what no earlier build has."""
+"""Compiled programs and passed checks kept by key, so that a build does only what no earlier build has."""
 
 import hashlib
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,7 +12,7 @@ import msgspec
 
 from .atomic import new_file
 from .errors import Error
-from .keys import Facts, artifact_key, file_digest
+from .keys import Facts, artifact_key
 
 _ABOUT = "about.json"
 _DIGEST = re.compile("[0-9a-f]{64}")
@@ -50,19 +49,18 @@ class Store:
     def has(self, key: str) -> bool:
         return next(self._sound(key), None) is not None
 
-    def take(self, key: str, target: Path) -> bool:
-        """Copy an entry to `target`, if there is one."""
+    def get(self, key: str) -> bytes | None:
+        """This counts as a use."""
         for file, content in self._sound(key):
-            target.write_bytes(content)
             with suppress(OSError):  # the store may be read-only
                 os.utime(file)
-            return True
-        return False
+            return content
+        return None
 
-    def put(self, program: str, facts: Facts, file: Path) -> None:
+    def put(self, program: str, facts: Facts, content: bytes) -> None:
         folder = self.root / artifact_key(facts)
-        with new_file(folder / file_digest(file)) as draft:
-            shutil.copyfile(file, draft)
+        with new_file(folder / hashlib.sha256(content).hexdigest()) as draft:
+            draft.write_bytes(content)
         with new_file(folder / _ABOUT) as draft:
             draft.write_bytes(msgspec.json.encode(About(program, facts)))
 

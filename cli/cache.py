@@ -67,4 +67,4 @@ def _print(store: Store, entries: list[Entry], verb: str, as_json: bool) -> None
     ]
     if rows:
         print_table(("Key", "Program", "Batch", "Pinned", "Device", "Back end", "MB", "Used"), rows)
-    print(f"{verb}{len(entries)} programs, {sum(entry.size for entry in entries) / 1e6:.1f} MB, in {store.root}.")
+    print(f"{verb}{len(entries)} entries, {sum(entry.size for entry in entries) / 1e6:.1f} MB, in {store.root}.")

@@ -78,6 +78,12 @@ def text_bundle(built, text_checkpoint):
 
 
 @pytest.fixture
+def always_checked(monkeypatch):
+    """Builds find no verdict of an earlier one."""
+    monkeypatch.setattr("framekiln.aot.assembly.recall", lambda facts: None)
+
+
+@pytest.fixture
 def no_compiler(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)

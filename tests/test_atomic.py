@@ -64,7 +64,7 @@ def test_builds_that_race_for_one_output(text_checkpoint, text_bundle, tuned, tm
     output, seen = tmp_path / "bundle", []
 
     def overtake(line):
-        if line.startswith("Checking"):
+        if line.startswith("Check"):
             seen.append(version_at(framekiln.build(tuned, output, device="cpu")))
 
     seen.append(version_at(framekiln.build(text_checkpoint, output, device="cpu", progress=overtake)))
@@ -82,6 +82,6 @@ def test_what_appears_at_the_output_during_a_build_is_kept(text_checkpoint, text
             text_checkpoint,
             output,
             device="cpu",
-            progress=lambda line: line.startswith("Checking") and (output / "notes.txt").write_text("mine"),
+            progress=lambda line: line.startswith("Check") and (output / "notes.txt").write_text("mine"),
         )
     assert contents(output) == contents(text_bundle) | {"notes.txt": b"mine"}

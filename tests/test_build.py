@@ -44,7 +44,7 @@ def test_random_weights_never_stop(rebuild, tmp_path):
         model.speak(TEXT)
 
 
-def test_a_failed_check_leaves_the_old_bundle(rebuild, tmp_path, monkeypatch):
+def test_a_failed_check_leaves_the_old_bundle(rebuild, tmp_path, monkeypatch, always_checked):
     output = rebuild(tmp_path / "bundle", codec="none")
     before = contents(tmp_path)
     wrong = DEFINITIONS._replace(matvec=lambda *inputs, **options: 1.001 * DEFINITIONS.matvec(*inputs, **options))
@@ -60,7 +60,7 @@ def test_a_failed_check_leaves_the_old_bundle(rebuild, tmp_path, monkeypatch):
 
 def test_an_interrupted_build_leaves_nothing(rebuild, tmp_path):
     def interrupt(line):
-        if line.startswith("Checking"):
+        if line.startswith("Check"):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

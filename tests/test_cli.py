@@ -16,7 +16,7 @@ from framekiln.cli import demo
 GREEDY = ("--temperature", 0, "--repetition-penalty", 1)
 
 
-def test_build_verify_inspect(run, cpu_bundle, tmp_path):
+def test_build_verify_inspect(run, cpu_bundle, tmp_path, always_checked):
     options = ("--codec", CODEC / "checkpoint", "--device", "cpu", "--context", 256, "--batch", "3,1")
     printed = run("build", NANO / "checkpoint", "-o", tmp_path / "b", *options)
     assert "Checking the compiled programs" in printed.err

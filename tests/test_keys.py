@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -133,11 +134,28 @@ def test_weights_paths_and_time_change_no_key(base, cpu_bundle, tmp_path, monkey
     assert set(keys.values()) == set(base.values()) < set(keys_of(cpu_bundle).values())
 
 
-def test_a_repeated_build_starts_no_compiler_and_gives_the_same_files(
-    text_checkpoint, text_bundle, tmp_path, monkeypatch
-):
+def test_a_repeated_build_compiles_and_checks_nothing(text_checkpoint, text_bundle, tmp_path, monkeypatch):
     monkeypatch.delattr("framekiln.aot.pool._Worker")
+    monkeypatch.delattr(torch._C._aoti, "AOTIModelPackageLoader")
     assert contents(framekiln.build(text_checkpoint, tmp_path / "again", device="cpu")) == contents(text_bundle)
+
+
+def test_other_weights_or_another_framekiln_are_checked_again(
+    text_checkpoint, text_bundle, store, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("FRAMEKILN_CACHE", str(shutil.copytree(store, tmp_path / "store")))
+
+    def checked(model):
+        lines = []
+        framekiln.build(model, tmp_path / "bundle", device="cpu", progress=lines.append)
+        return lines[-1].startswith("Checking")
+
+    tuned = edited_checkpoint(
+        text_checkpoint, tmp_path / text_checkpoint.name, tensors=lambda t: t["model.norm.weight"].mul_(3)
+    )
+    assert [checked(model) for model in (text_checkpoint, tuned, tuned)] == [False, True, False]
+    monkeypatch.setattr("framekiln.aot.verdicts._own_code", lambda: "edited")
+    assert checked(tuned)
 
 
 @pytest.fixture
@@ -146,40 +164,34 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.setenv("FRAMEKILN_CACHE", str(tmp_path / "store"))
     store = Store.default()
     for days in (0, 10, 40):
-        (tmp_path / "code").write_bytes(bytes([days]) * 1000)
-        store.put(f"aged.{days}", {"batch": str(days)}, tmp_path / "code")
+        store.put(f"aged.{days}", {"batch": str(days)}, bytes([days]) * 1000)
         for file in (store.root / artifact_key({"batch": str(days)})).iterdir():
             os.utime(file, (time.time() - days * 86400,) * 2)
     return store
 
 
-def test_the_store_passes_over_a_damaged_entry(scratch, tmp_path):
+def test_the_store_passes_over_a_damaged_entry(scratch):
     key = artifact_key({"batch": "10"})
-    assert scratch.take(key, tmp_path / "taken")
-    assert (tmp_path / "taken").read_bytes() == bytes([10]) * 1000
+    assert scratch.get(key) == bytes([10]) * 1000
     assert scratch.entries()[0].key == key
     next((scratch.root / key).glob("?" * 64)).write_bytes(b"cod")
-    assert not scratch.take(key, tmp_path / "taken")
-    scratch.put("again", {"batch": "10"}, tmp_path / "taken")
-    assert scratch.has(key)
+    assert scratch.get(key) is None
+    scratch.put("again", {"batch": "10"}, b"code")
+    assert scratch.get(key) == b"code"
 
 
-def test_writers_readers_and_pruners_share_a_store(scratch, tmp_path):
+def test_writers_readers_and_pruners_share_a_store(scratch):
     facts, versions = {"batch": "1"}, [bytes([n]) * 100_000 for n in range(4)]
 
     def work(n):
-        (tmp_path / f"{n}.in").write_bytes(versions[n])
         taken = []
         for _ in range(25):
             if n == 0:
                 scratch.remove(artifact_key(facts))
             else:
-                try:
-                    scratch.put("shared", facts, tmp_path / f"{n}.in")
-                except framekiln.Error:  # pruned under its hands, which a build reports and goes on from
-                    continue
-            if scratch.take(artifact_key(facts), tmp_path / f"{n}.out"):
-                taken.append((tmp_path / f"{n}.out").read_bytes())
+                with suppress(framekiln.Error):  # pruned under its hands, which a build reports and goes on from
+                    scratch.put("shared", facts, versions[n])
+            taken += filter(None, [scratch.get(artifact_key(facts))])
         return taken
 
     with ThreadPoolExecutor(4) as pool:
