@@ -1,42 +1,43 @@
 """A bundle put together in a draft folder, and checked before it takes its name."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
 from msgspec import structs
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from .. import __version__
 from ..artifacts.bundle import GOLDEN, WEIGHTS, Bundle, describe_file, write_manifest
-from ..artifacts.manifest import FORMAT, Build, Check, File, Manifest
+from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest
 from ..recipes.families import Prepared
-from ..runtime.executor import Executor
-from ..runtime.loader import compiled_executor
+from ..runtime.executor import Executor, Runner
+from ..runtime.loader import compiled_executor, load_programs
 from ..runtime.tokenizer import open_tokenizer
 from .check_decoder import check_quantisation, decoder_outputs
 from .compiling import Progress
 from .eager import eager_executor, eager_model
 from .golden import Golden, make_inputs
-from .verdicts import Verdict, recall, remember, verdict_facts
+from .verdicts import Verdict
 from .verify import require_passed
 
 _ADVICE = "No bundle was written. If the dtype is float16, try bfloat16 or float32; otherwise please report this."
 
 
 class Assembly:
-    """`files` holds the records of those that have been hashed. `finish` hashes the rest."""
+    """`files` holds the records of those that have been hashed. `bundle` hashes the rest."""
 
     def __init__(self, root: Path, report: Progress) -> None:
         self.root, self._report = root, report
         self.files: dict[str, File] = {}
+        self._golden: Golden | None = None
 
     def add_files(self, prepared: Prepared) -> None:
         for name, content in prepared.files.items():
-            (self.root / name).write_bytes(content)
-            self._note(name)
+            self._add(name, content)
         prompt = prepared.plan.prompt
         if prompt and prompt.tokenizer_file:  # refuse a bad one now, not after compiling
             open_tokenizer(prompt, self.root / prompt.tokenizer_file, prepared.plan.decoder.columns[0])
@@ -57,6 +58,30 @@ class Assembly:
             shutil.copyfile(bundle.file(name), self.root / name)
             self.files[name] = bundle.manifest.files[name]
 
+    def bundle(self, manifest: Manifest) -> Bundle:
+        """The draft as it stands, with the programs of this manifest's builds."""
+        for name in manifest.program_files - self.files.keys():
+            self._note(name)
+        return Bundle(self.root, structs.replace(manifest, files=dict(sorted(self.files.items()))))
+
+    def try_out(
+        self,
+        bundle: Bundle,
+        build: Build,
+        device: torch.device,
+        programs: Mapping[str, Runner],
+        weight: Callable[[str], Tensor] | None = None,
+    ) -> tuple[Executor, list[Check]]:
+        """Replay the golden results on a build. If the draft has none, the eager model records them first."""
+        self._report(f"Checking the {' and '.join(build.backends)} programs against the eager ones, on {device}")
+        compiled, plan = compiled_executor(bundle, build, device, programs, weight), bundle.manifest.plan
+        if self._golden is None and GOLDEN in self.files:
+            self._golden = Golden.read(bundle)
+        elif self._golden is None:
+            self._golden = Golden.record(eager_executor(plan, device, compiled.weight), make_inputs(plan))
+            self._add(GOLDEN, self._golden.to_bytes())
+        return compiled, self._golden.replay(compiled)
+
     def finish(
         self,
         manifest: Manifest,
@@ -66,63 +91,53 @@ class Assembly:
     ) -> Manifest:
         """Check the builds that `places` gives a device for, and write the manifest.
 
-        If the draft has no golden file, the eager model records one. `exact` reads a quantised model unquantised, and
-        `recorded` is what an earlier such comparison found.
+        `exact` reads a quantised model unquantised, and `recorded` is what an earlier such comparison found.
         """
-        bundle = Bundle(self.root, self._listed(manifest))
-        golden = Golden.read(bundle) if GOLDEN in self.files else None
-        found, recorded = [build.verification for build in manifest.builds], list(recorded)
+        builds, recorded = list(manifest.builds), list(recorded)
         for index, device in places.items():
-            self._report(f"Checking the compiled programs against the eager ones, on {device}")
-            compiled = compiled_executor(bundle, manifest.builds[index], device)
-            golden = golden or self._record(compiled)
-            checks = golden.replay(compiled)
+            bundle = self.bundle(manifest)
+            programs = load_programs(bundle, builds[index], device)
+            compiled, checks = self.try_out(bundle, builds[index], device, programs)
             require_passed(checks, _ADVICE)
             if exact and not recorded:
-                recorded = self._quantisation(compiled, golden, exact)
-            found[index] = checks + recorded
-            del compiled
-        return self._write(manifest, found)
+                recorded = self._quantisation(compiled, exact)
+            artifacts = [self._with_cache(artifact, programs[artifact.name]) for artifact in builds[index].artifacts]
+            builds[index] = structs.replace(builds[index], artifacts=artifacts, verification=checks + recorded)
+            del compiled, programs
+        return self._write(structs.replace(manifest, builds=builds))
 
-    def finish_new(
-        self, manifest: Manifest, devices: Sequence[torch.device], exact: Callable[[], Prepared] | None
-    ) -> None:
-        """`finish` with a device for every build, unless the store has the verdict on these very files."""
-        facts = verdict_facts(self._listed(manifest))
-        if verdict := recall(facts):
-            self._report("Checked before: the same programs and weights passed in an earlier build")
-            (self.root / GOLDEN).write_bytes(verdict.golden)
-            self._note(GOLDEN)
-            self._write(manifest, verdict.checks)
-        else:
-            builds = self.finish(manifest, dict(enumerate(devices)), exact).builds
-            remember(facts, Verdict((self.root / GOLDEN).read_bytes(), [build.verification for build in builds]))
+    def finish_as_before(self, manifest: Manifest, verdict: Verdict) -> None:
+        self._report("Checked before: the same programs and weights passed in an earlier build")
+        for name, content in verdict.files.items():
+            self._add(name, content)
+        self._write(structs.replace(manifest, builds=verdict.builds))
 
-    def _listed(self, manifest: Manifest) -> Manifest:
-        for name in {artifact.file for build in manifest.builds for artifact in build.artifacts} - self.files.keys():
-            self._note(name)
-        return structs.replace(manifest, files=dict(sorted(self.files.items())))
+    def _with_cache(self, artifact: Artifact, runner: Runner) -> Artifact:
+        if not hasattr(runner, "cache") or (content := runner.cache()) is None:
+            return artifact
+        self._add(name := f"{artifact.file}.cache", content)
+        return structs.replace(artifact, cache=name)
 
-    def _write(self, manifest: Manifest, checks: list[list[Check]]) -> Manifest:
-        builds = [structs.replace(build, verification=own) for build, own in zip(manifest.builds, checks, strict=True)]
-        manifest = structs.replace(self._listed(manifest), builds=builds)
+    def _write(self, manifest: Manifest) -> Manifest:
+        """Programs that no build uses are dropped."""
+        for name in {f"programs/{path.name}" for path in (self.root / "programs").iterdir()} - manifest.program_files:
+            (self.root / name).unlink()
+            self.files.pop(name, None)
+        manifest = self.bundle(manifest).manifest
         write_manifest(self.root, manifest)
         return manifest
 
-    def _record(self, compiled: Executor) -> Golden:
-        golden = Golden.record(
-            eager_executor(compiled.plan, compiled.device, compiled.weight), make_inputs(compiled.plan)
-        )
-        golden.write(self.root)
-        self._note(GOLDEN)
-        return golden
-
-    def _quantisation(self, compiled: Executor, golden: Golden, exact: Callable[[], Prepared]) -> list[Check]:
+    def _quantisation(self, compiled: Executor, exact: Callable[[], Prepared]) -> list[Check]:
         self._report("Measuring what int8 changes")
-        variants, eager = compiled.variants, eager_model(exact(), compiled.device)
+        variants, eager, golden = compiled.variants, eager_model(exact(), compiled.device), self._golden
+        assert golden is not None
         with compiled.active():
             found = decoder_outputs(compiled, golden.inputs, variants.batches[0], variants.sampling[0])
             return check_quantisation(found, decoder_outputs(eager, golden.inputs, 2, {}))
+
+    def _add(self, name: str, content: bytes) -> None:
+        (self.root / name).write_bytes(content)
+        self._note(name)
 
     def _note(self, name: str) -> None:
         self.files[name] = describe_file(self.root / name)

@@ -162,7 +162,7 @@ def _cold_start(bundle: Bundle, device: torch.device) -> float:
     return float(done.stdout.split()[-1])
 
 
-def _median_ms(
+def median_ms(
     run: Callable[[Any], object], device: torch.device, seconds: float, prepare: Callable[[], Any] = lambda: None
 ) -> float:
     """Time `run(prepare())` again and again for about `seconds`, and at least once."""
@@ -183,7 +183,7 @@ def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | 
     if not model.manifest.plan.decoder.backbone:
         return None, None
     first_output(model)  # warm-up
-    first = _median_ms(lambda _: first_output(model), model.device, work.seconds)
+    first = median_ms(lambda _: first_output(model), model.device, work.seconds)
     if model.manifest.plan.codec is None:
         return None, first
     voice, spoken = sample_voice(model), []
@@ -192,7 +192,7 @@ def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | 
         with closing(model.stream(TEXT, voice, seed=0, min_frames=work.steps, max_frames=work.steps)) as pieces:
             spoken.append(sum(piece.seconds for piece in pieces))
 
-    return _median_ms(speak, model.device, work.seconds) / 1e3 / spoken[0], first
+    return median_ms(speak, model.device, work.seconds) / 1e3 / spoken[0], first
 
 
 def _request(executor: Executor, work: Workload, *, guided: bool = False) -> Request:
@@ -230,7 +230,7 @@ def _time_step(engine: Engine, requests: list[Request], work: Workload) -> float
         if runs[0].finish_reason != "length":
             raise not_finite()
 
-    return _median_ms(finish, engine.slots.hidden.device, work.seconds, admit) / work.steps
+    return median_ms(finish, engine.slots.hidden.device, work.seconds, admit) / work.steps
 
 
 def step_times(executor: Executor, seconds: float) -> dict[str, float]:
@@ -253,7 +253,7 @@ def _time_batches(executor: Executor, batches: Iterable[int], work: Workload, *,
 def _time_stages(executor: Executor, graphs: Graphs, batch: int, work: Workload) -> tuple[float, dict[str, float]]:
     """The time of a whole step, and of each stage by itself."""
     plan, generator = executor.plan, torch.Generator().manual_seed(0)
-    median = partial(_median_ms, device=executor.device, seconds=work.seconds / 2)
+    median = partial(median_ms, device=executor.device, seconds=work.seconds / 2)
     engine, request = _engine(executor, graphs, batch), _request(executor, work)
 
     def each(stage: Callable[[], object]) -> float:

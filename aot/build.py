@@ -2,29 +2,31 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import torch
+from msgspec import structs
 
 from .. import __version__
 from ..artifacts.atomic import new_folder
 from ..artifacts.bundle import Bundle, check_replaceable
 from ..artifacts.errors import Error, check_count
-from ..artifacts.manifest import Build, Plan, Target
+from ..artifacts.manifest import Build, Manifest, Pins, Plan, Target
 from ..artifacts.target import resolve_device, this_machine
 from ..recipes.families import Prepared, prepare
 from . import machine
 from .assembly import Assembly, new_manifest
-from .backends import BACKENDS, DEFAULT
+from .backends import AUTO, BACKENDS, DEFAULT, usable
 from .compiling import Progress, Task, obtain, plan_build, tasks_of
 from .order import Device, Location, Order
+from .selection import fastest
+from .verdicts import Verdict, recall, remember, verdict_facts
 
-Placed = list[tuple[Build, torch.device]]
+Placed = dict[torch.device, list[Build]]  # more than one where they are to be measured against each other
 
 
 def build(
@@ -61,8 +63,12 @@ def build(
 def fulfil(order: Order, report: Progress, jobs: int | None = None) -> Path:
     jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
     check_replaceable(order.output)
-    for device in _devices(order):  # refuse an unfit machine before gigabytes are read
-        BACKENDS[order.backend or DEFAULT].toolchain(device)
+    for device in [] if order.extends else _devices(order):  # refuse an unfit machine before gigabytes are read
+        for name, unfit in usable(
+            order.backend or DEFAULT, device, order.options.dtype, order.options.quantize
+        ).items():
+            if unfit:
+                report(f"Not trying {name} on {device}. {unfit}")
     (_extend if order.extends else _build)(order, report, jobs)
     return order.output
 
@@ -96,9 +102,16 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
             written = writer.submit(assembly.add_weights, prepared)
             obtain(_tasks(prepared.plan, placed), root, report, jobs)
         written.result()
-        manifest = new_manifest(prepared, [build for build, _ in placed], random_weights=order.random_weights)
+        rivals = [build for builds in placed.values() for build in builds]
+        unchecked = assembly.bundle(new_manifest(prepared, rivals, random_weights=order.random_weights)).manifest
+        if verdict := recall(facts := verdict_facts(unchecked)):
+            assembly.finish_as_before(unchecked, verdict)
+            return
         exact = partial(read, replace(order.options, quantize=None, codec="none")) if order.options.quantize else None
-        assembly.finish_new(manifest, [device for _, device in placed], exact)
+        manifest = structs.replace(unchecked, builds=_chosen(assembly, unchecked, placed, report))
+        manifest = assembly.finish(manifest, dict(enumerate(placed)), exact)
+        added = {name: (root / name).read_bytes() for name in manifest.files.keys() - unchecked.files.keys()}
+        remember(facts, Verdict(manifest.builds, added))
 
 
 def _extend(order: Order, report: Progress, jobs: int | None) -> None:
@@ -107,17 +120,21 @@ def _extend(order: Order, report: Progress, jobs: int | None) -> None:
     bundle = Bundle.open(order.model)
     bundle.check_intact()
     old, placed = bundle.manifest, _added_builds(order, bundle)
-    kept = [build for build in old.builds if all(build.target != new.target for new, _ in placed)]
-    builds = kept + [build for build, _ in placed]
-    dropped = _program_files(old.builds) - _program_files(builds)
+    kept = [build for build in old.builds if all(build.target != builds[0].target for builds in placed.values())]
     recorded = {check.name: check for build in old.builds for check in build.verification if check.bound is None}
     with new_folder(order.output, check_replaceable) as root:
         assembly = Assembly(root, report)
-        assembly.copy(bundle, old.files.keys() - dropped)
+        assembly.copy(bundle, old.files)
         obtain(_tasks(old.plan, placed), root, report, jobs)
-        places = {index: device for index, (_, device) in enumerate(placed, start=len(kept))}
-        manifest = msgspec.structs.replace(old, framekiln=__version__, builds=builds)
-        assembly.finish(manifest, places, recorded=recorded.values())
+        manifest = structs.replace(old, framekiln=__version__, builds=kept + _chosen(assembly, old, placed, report))
+        assembly.finish(manifest, dict(enumerate(placed, start=len(kept))), recorded=recorded.values())
+
+
+def _chosen(assembly: Assembly, manifest: Manifest, placed: Placed, report: Progress) -> list[Build]:
+    return [
+        fastest(assembly, manifest, builds, device, report) if builds[1:] else builds[0]
+        for device, builds in placed.items()
+    ]
 
 
 def report_reading(prepared: Prepared, report: Progress) -> None:
@@ -154,25 +171,29 @@ def _devices(order: Order) -> list[torch.device]:
 
 
 def _new_builds(order: Order, prepared: Prepared) -> Placed:
-    variants = (order.backend or DEFAULT, order.batches or prepared.batches, order.sampling)
-    return [(plan_build(prepared.plan, device, *variants), device) for device in _devices(order)]
+    variants = (order.batches or prepared.batches, order.sampling)
+    return {device: _rivals(prepared.plan, device, order.backend or DEFAULT, *variants) for device in _devices(order)}
 
 
 def _added_builds(order: Order, bundle: Bundle) -> Placed:
     """Each has the order's variants, and those of the bundle's nearest build."""
-    placed = []
+    plan, placed = bundle.manifest.plan, Placed()
     for device in _devices(order):
         here = this_machine(device)
         near = max(bundle.manifest.builds, key=lambda build: (build.target == here, build.target.device == here.device))
-        backend = order.backend or next((name for name in near.backends if name in BACKENDS), DEFAULT)
         variants = ((*near.batches, *order.batches), [*near.sampling, *order.sampling])
-        placed.append((plan_build(bundle.manifest.plan, device, backend, *variants), device))
+        same = [name for name in near.backends if name in BACKENDS and near.target.device == here.device]
+        backend = AUTO if near.timings else next((name for name in same if name != DEFAULT), DEFAULT)
+        placed[device] = _rivals(plan, device, order.backend or backend, *variants)
     return placed
 
 
+def _rivals(
+    plan: Plan, device: torch.device, backend: str, batches: Sequence[int], sampling: list[Pins]
+) -> list[Build]:
+    names = [name for name, unfit in usable(backend, device, plan.dtype, plan.quantize).items() if not unfit]
+    return [plan_build(plan, device, name, batches, sampling, native=len(names) > 1) for name in names]
+
+
 def _tasks(plan: Plan, placed: Placed) -> list[Task]:
-    return [task for build, device in placed for task in tasks_of(plan, build, device)]
-
-
-def _program_files(builds: Iterable[Build]) -> set[str]:
-    return {artifact.file for build in builds for artifact in build.artifacts}
+    return [task for device, builds in placed.items() for build in builds for task in tasks_of(plan, build, device)]

@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec import structs
 
 from ..artifacts.controls import check_pins
 from ..artifacts.errors import Error
 from ..artifacts.keys import Facts, artifact_key, facts_of, key_facts
 from ..artifacts.manifest import Artifact, Build, Pins, Plan
 from ..artifacts.store import Store
-from ..artifacts.target import this_machine
+from ..artifacts.target import ANY_CPU, this_machine
 from ..runtime import backends as running
-from .backends import BACKENDS
+from .backends import BACKENDS, DEFAULT
 from .pool import compile_all
 from .worker import Job
 
@@ -30,16 +31,44 @@ class Task(NamedTuple):
     job: Job
 
 
-def plan_build(plan: Plan, device: torch.device, name: str, batches: Iterable[int], sampling: Sequence[Pins]) -> Build:
-    """The build that the back end `name` would make here. Nothing is compiled."""
-    backend, target = BACKENDS[name], this_machine(device)
-    sampling = _variants(plan, sampling or [{}])
-    batches, toolchain, artifacts = tuple(sorted(set(batches))), backend.toolchain(device), []
-    for program, batch, pinned in plan.forms(batches, sampling):
-        key = artifact_key(key_facts(plan.programs[program], batch, pinned, target, toolchain))
-        artifacts.append(Artifact(program, batch, name, key, f"programs/{program}-{key[:16]}{backend.SUFFIX}", pinned))
-    versions = {name: running.BACKENDS[name].version()}
-    return Build(target, batches, sampling, versions, {name: toolchain}, artifacts, backend.overlapping(device))
+def plan_build(
+    plan: Plan,
+    device: torch.device,
+    backend: str,
+    batches: Iterable[int],
+    sampling: Sequence[Pins],
+    *,
+    native: bool = False,
+) -> Build:
+    """The build that `backend` would make here. Nothing is compiled.
+
+    It is for this machine if any of its programs is native code, or if `native` says so.
+    """
+    batches, sampling = tuple(sorted(set(batches))), _variants(plan, sampling or [{}])
+    forms = list(plan.forms(batches, sampling))
+    names = [backend if BACKENDS[backend].takes(plan.programs[program]) else DEFAULT for program, _, _ in forms]
+    target = this_machine(device) if native or any(BACKENDS[name].NATIVE for name in names) else ANY_CPU
+    toolchains, artifacts = {name: BACKENDS[name].toolchain(device) for name in dict.fromkeys(names)}, []
+    for name, (program, batch, pinned) in zip(names, forms, strict=True):
+        key = artifact_key(key_facts(plan.programs[program], batch, pinned, target, toolchains[name]))
+        file = f"programs/{program}-{key[:16]}{BACKENDS[name].SUFFIX}"
+        artifacts.append(Artifact(program, batch, name, key, file, pinned))
+    versions = {name: running.BACKENDS[name].version() for name in toolchains}
+    overlapping = tuple(kernel for name in toolchains for kernel in BACKENDS[name].overlapping(device))
+    return Build(target, batches, sampling, versions, toolchains, artifacts, overlapping)
+
+
+def with_artifacts(builds: Sequence[Build], artifacts: list[Artifact]) -> Build:
+    """One build from some artifacts of several that differ only in their back ends."""
+    source = {name: build for build in builds for name in build.backends}
+    used = dict.fromkeys(artifact.backend for artifact in artifacts)
+    return structs.replace(
+        builds[0],
+        artifacts=artifacts,
+        backends={name: source[name].backends[name] for name in used},
+        toolchains={name: source[name].toolchains[name] for name in used},
+        overlapping=tuple(dict.fromkeys(kernel for name in used for kernel in source[name].overlapping)),
+    )
 
 
 def _variants(plan: Plan, sampling: Sequence[Pins]) -> list[Pins]:

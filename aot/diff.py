@@ -87,7 +87,7 @@ def diff(
 
 def _facts(bundle: Bundle) -> dict[str, Any]:
     manifest, plan = bundle.manifest, bundle.manifest.plan
-    programs = {artifact.file for build in manifest.builds for artifact in build.artifacts}
+    programs = manifest.program_files
     return {
         "source": manifest.source,
         "family": plan.family,

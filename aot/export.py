@@ -1,18 +1,33 @@
 """A program traced with torch.export."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
+from ..artifacts.keys import source_digest
 from ..artifacts.manifest import BATCH, Program
-from ..kernels.ops import Ops
-from ..recipes.programs import function
+
+Function = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
+
+_TRACED = (
+    "aot/export.py",
+    "artifacts/controls.py",
+    "recipes/programs.py",
+    *(f"kernels/{name}.py" for name in ("attention", "matvec", "ops", "sampling")),
+)
+
+
+def traced_sources(*patterns: str) -> str:
+    """The digest of the code that every back end traces, and of a back end's own files."""
+    root = Path(__file__).parents[1]
+    return source_digest(file for pattern in (*_TRACED, *patterns) for file in sorted(root.glob(pattern)))
 
 
 class _Module(torch.nn.Module):
-    def __init__(self, run: Callable[[Sequence[Tensor]], tuple[Tensor, ...]]) -> None:
+    def __init__(self, run: Function) -> None:
         super().__init__()
         self._run = run
 
@@ -20,8 +35,8 @@ class _Module(torch.nn.Module):
         return self._run(inputs)
 
 
-def export(program: Program, batch: int | None, ops: Ops, device: torch.device) -> ExportedProgram:
-    """Every tensor is an input, so tracing needs no weights and the result holds none."""
+def export(program: Program, batch: int | None, run: Function, device: torch.device) -> ExportedProgram:
+    """Trace `run` on the program's inputs. Every tensor is one, so this needs no weights and the result holds none."""
     sizes = {name: dimension.typical for name, dimension in program.dimensions.items()} | {BATCH: batch or 1}
     dims = {name: Dim(f"n_{name}", min=1, max=dimension.most) for name, dimension in program.dimensions.items()}
     examples, dynamic = [], []
@@ -32,4 +47,4 @@ def export(program: Program, batch: int | None, ops: Ops, device: torch.device) 
             {axis: dims[size] for axis, size in enumerate(spec.shape) if isinstance(size, str) and size in dims}
         )
     with torch.no_grad():
-        return torch.export.export(_Module(function(program, ops)), (examples,), dynamic_shapes=(dynamic,))
+        return torch.export.export(_Module(run).eval(), (examples,), dynamic_shapes=(dynamic,))

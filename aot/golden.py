@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -47,10 +46,10 @@ class Golden:
         )
         return cls(inputs, outputs)
 
-    def write(self, root: Path) -> None:
+    def to_bytes(self) -> bytes:
         tensors = {f"in.{name}": tensor for name, tensor in self.inputs.items()}
         tensors |= {f"out.{name}": thinned(tensor) for name, tensor in self.outputs.items()}
-        (root / GOLDEN).write_bytes(save({name: tensor.contiguous() for name, tensor in tensors.items()}))
+        return save({name: tensor.contiguous() for name, tensor in tensors.items()})
 
     def replay(self, executor: Executor) -> list[Check]:
         """Check every variant, and the codec."""

@@ -14,13 +14,14 @@ from unittest import mock
 import torch
 
 from ..artifacts.errors import Error
-from ..artifacts.keys import source_digest
 from ..artifacts.manifest import Program
 from ..kernels.ops import for_inductor
-from .export import export
+from ..recipes.programs import function
+from .export import export, traced_sources
 
 NAME = "inductor"
 SUFFIX = ".pt2"
+NATIVE = True
 _OPTIONS = {
     "max_autotune": True,
     "max_autotune_gemm_backends": "ATEN",  # our matrix products have dynamic sizes, and a template is tuned for one
@@ -29,11 +30,17 @@ _OPTIONS = {
 }
 
 
+def check(device: torch.device, dtype: str, quantize: str | None) -> None:
+    """It builds everything."""
+
+
+def takes(program: Program) -> bool:
+    return True
+
+
 def toolchain(device: torch.device) -> dict[str, str]:
-    root = Path(__file__).parents[1]
-    sources = ["aot/export.py", "aot/inductor.py", "artifacts/controls.py", "recipes/programs.py"]
-    files = [*(root / source for source in sources), *sorted((root / "kernels").glob("*.py"))]
-    found = {"backend": NAME, "sources": source_digest(files), "c++": _compiler_version()}
+    sources = traced_sources("aot/inductor.py", "kernels/cpu.py", "kernels/*_triton.py")
+    found = {"backend": NAME, "sources": sources, "c++": _compiler_version()}
     found["libc"] = " ".join(platform.libc_ver())
     if device.type == "cpu":
         found["vectors"] = torch.backends.cpu.get_cpu_capability()  # which ATEN_CPU_CAPABILITY can lower
@@ -73,7 +80,7 @@ def compile_program(program: Program, batch: int | None, device: torch.device, o
     with ExitStack() as patches:
         for patch in (assembly_writes_nothing, baseline_processor) if device.type == "cuda" else (_whole_vector_moves,):
             patches.enter_context(patch())
-        exported = export(program, batch, for_inductor(device.type), device)
+        exported = export(program, batch, function(program, for_inductor(device.type)), device)
         aoti_compile_and_package(exported, package_path=str(output), inductor_configs=options)
 
 
@@ -89,7 +96,7 @@ def assembly_writes_nothing() -> Iterator[None]:
 
     def parse_as_pure(*arguments: Any) -> Any:
         functions = parse(*arguments)
-        for ops in (ops for function in functions.values() for ops in function.values()):
+        for ops in (ops for body in functions.values() for ops in body.values()):
             ops[:] = [replace(op, is_pure=True) if op.name == "tt.elementwise_inline_asm" else op for op in ops]
         return functions
 
@@ -139,6 +146,6 @@ def _compiler_version() -> str:
     except (OSError, subprocess.CalledProcessError) as error:
         raise Error(
             f"Building needs a C++ compiler, and {name} does not run here. Install one (apt install g++), "
-            "or point CXX at it. Running a bundle needs none."
+            "point CXX at it, or build with --backend onnx. Running a bundle needs none."
         ) from error
     return answer.stdout.partition("\n")[0]

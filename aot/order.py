@@ -14,12 +14,12 @@ from ..artifacts.errors import Error, check_count, unknown
 from ..artifacts.manifest import DType, Pins
 from ..artifacts.target import parse_device
 from ..recipes.draft import Options
-from .backends import BACKENDS
+from .backends import AUTO, BACKENDS
 
 Location = str | os.PathLike[str]
 Device = str | torch.device
 _CHOICES: dict[str, Iterable[str]] = {
-    "backend": BACKENDS,
+    "backend": (*BACKENDS, AUTO),
     "dtype": ("float32", "bfloat16", "float16"),
     "quantize": ("int8",),
     "only": ("frame",),
@@ -44,7 +44,8 @@ class Order:
     def check(cls, model: Location, output: Location, **given: Any) -> "Order":
         """Takes the keyword arguments of `build`."""
         given = {name: check_option(name, value) for name, value in given.items() if value is not None}
-        devices = given.get("device") or (torch.device("cuda" if torch.cuda.is_available() else "cpu"),)
+        on_gpu = given.get("backend") == "tensorrt" or (torch.cuda.is_available() and given.get("backend") != "onnx")
+        devices = given.get("device") or (torch.device("cuda" if on_gpu else "cpu"),)
         fixed = [
             name for name in ("codec", "dtype", "context", "quantize", "only", "random_weights") if given.get(name)
         ]

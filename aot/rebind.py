@@ -45,7 +45,7 @@ def rebind(
     with new_folder(target, check_replaceable) as root:
         assembly = Assembly(root, report)
         assembly.add_files(prepared)
-        assembly.copy(opened, {artifact.file for build in old.builds for artifact in build.artifacts})
+        assembly.copy(opened, old.program_files)
         assembly.add_weights(prepared)
         builds = [msgspec.structs.replace(build, verification=[]) for build in old.builds]
         exact = partial(read_like, opened, model, exact=True) if old.plan.quantize else None

@@ -9,13 +9,13 @@ import msgspec
 
 from ..artifacts.errors import Error
 from ..artifacts.keys import Facts, artifact_key
-from ..artifacts.manifest import Check, Manifest
+from ..artifacts.manifest import Build, Manifest
 from ..artifacts.store import Store
 
 
 class Verdict(msgspec.Struct):
-    golden: bytes
-    checks: list[list[Check]]  # of each build
+    builds: list[Build]  # as they were chosen and checked
+    files: dict[str, bytes]  # that checking added
 
 
 def verdict_facts(unchecked: Manifest) -> Facts:

@@ -20,7 +20,7 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
     for build in manifest.builds:
         yield from _build_faults(manifest.plan, build)
     prompt = manifest.plan.prompt
-    named = [artifact.file for build in manifest.builds for artifact in build.artifacts]
+    named = sorted(manifest.program_files)
     named += [prompt.tokenizer_file] if prompt and prompt.tokenizer_file is not None else []
     for name in (*named, *manifest.files):
         if name not in manifest.files or not is_inside(name):

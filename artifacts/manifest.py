@@ -73,6 +73,7 @@ class Artifact(Record, frozen=True):
     key: str
     file: str
     pinned: Pins = {}
+    cache: str | None = None  # the file of what its back end compiled just in time
 
     @property
     def name(self) -> str:
@@ -230,6 +231,11 @@ class Build(Record, frozen=True):
     artifacts: list[Artifact]
     overlapping: tuple[str, ...] = ()  # kernels that wait for the previous one themselves; see runtime.overlap
     verification: list[Check] = []  # empty if these programs have not yet run with these weights
+    timings: dict[str, dict[str, float]] = {}  # if they were chosen by speed: each artifact's ms a call, by back end
+
+    @property
+    def files(self) -> set[str]:
+        return {name for artifact in self.artifacts for name in (artifact.file, artifact.cache) if name is not None}
 
 
 class Manifest(Record, frozen=True):
@@ -240,3 +246,7 @@ class Manifest(Record, frozen=True):
     plan: Plan
     builds: list[Build]
     files: dict[str, File]
+
+    @property
+    def program_files(self) -> set[str]:
+        return {name for build in self.builds for name in build.files}

@@ -13,6 +13,7 @@ from .manifest import Target
 # CPU code is compiled for the build machine's own processor. These are the extensions that a compiler may use.
 _FEATURES = ("sse", "ssse", "avx", "amx", "fma", "f16c", "bmi", "popcnt", "movbe", "gfni", "asimd", "sve", "bf16")
 _OLDEST_DRIVER = (12, 3)  # which can change a graph's edges
+ANY_CPU = Target("cpu", "any", "any", "any", ())  # the target of programs that are not native code
 
 
 def parse_device(name: str | torch.device) -> torch.device:
@@ -53,6 +54,8 @@ def misfit(built: Target, device: torch.device) -> str | None:
     here = this_machine(device)
     if here.device != built.device:
         return f"for {built.device}, not {here.device}"
+    if built == ANY_CPU:
+        return None
     for what, wanted, found in (
         ("the platform", f"{built.system} {built.machine}", f"{here.system} {here.machine}"),
         ("torch", series(built.torch), series(here.torch)),
@@ -69,6 +72,8 @@ def misfit(built: Target, device: torch.device) -> str | None:
 
 
 def describe(target: Target) -> str:
+    if target == ANY_CPU:
+        return "any CPU"
     return f"{target.gpu_arch or 'cpu'}, {target.system} {target.machine}, torch {target.torch}"
 
 

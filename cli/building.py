@@ -34,7 +34,9 @@ def build(
     dtype: Annotated[
         str | None, typer.Option(help="float32 (default on a CPU), bfloat16 (default on a GPU) or float16.")
     ] = None,
-    backend: Annotated[str | None, typer.Option(help="What compiles the programs. Default: inductor.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="inductor (default), tensorrt, onnx, or auto for the fastest.")
+    ] = None,
     batch: Annotated[str | None, typer.Option(help="Batch sizes to compile. Default: 1, and 1,2 for v1.5.")] = None,
     context: Annotated[
         int | None, typer.Option(help="Rows of prompt and output together. Default: 2048 or 4096.")

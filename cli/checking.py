@@ -62,7 +62,7 @@ def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
         _print_facts(
             {"Runs on": describe(build.target), "Batch": ", ".join(map(str, build.batches)), "Sampling": sampling}
         )
-        print_table(("Program", "Back end", "Key"), [(a.name, a.backend, a.key[:16]) for a in build.artifacts])
+        _print_artifacts(build)
         if build.verification:
             _print_checks(build.verification)
         else:
@@ -126,6 +126,16 @@ def bench(
         print_json(report)
     else:
         _print_report(report)
+
+
+def _print_artifacts(build: Build) -> None:
+    timed = sorted({name for times in build.timings.values() for name in times})
+    rows = []
+    for artifact in build.artifacts:
+        times = build.timings.get(artifact.name, {})
+        figures = [f"{times[name]:.3f}" if name in times else "" for name in timed]
+        rows.append((artifact.name, artifact.backend, artifact.key[:16], *figures))
+    print_table(("Program", "Back end", "Key", *(f"{name}, ms" for name in timed)), rows)
 
 
 def _print_report(report: "Report") -> None:

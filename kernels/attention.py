@@ -9,6 +9,8 @@ from torch import Tensor
 
 from .matvec import normalise
 
+Index = tuple[Tensor, Tensor, Tensor]  # slots, heads and entries, which broadcast to [batch, rows, kv_heads]
+
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
     """RoPE that pairs element j with j + size/2. Recipes reorder the rows of adjacent-pair models to match."""
@@ -38,6 +40,7 @@ class Forms(NamedTuple):
     gather: Callable[[Tensor, Tensor, int], Tensor] = gather
     mix: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = mix
     stored: Callable[[Tensor], Tensor] = lambda x: x
+    write: Callable[[Tensor, Index, Tensor], object] = Tensor.index_put_
 
 
 PLAIN = Forms()
@@ -85,8 +88,8 @@ def attend(
     # Written through the inputs themselves: through a view, AOTInductor would copy the whole cache at every call.
     entry = at if window is None else at % capacity
     index = (slots[:, None, None], torch.arange(groups, device=qkv.device), entry[:, :, None])
-    keys.index_put_(index, k.to(keys.dtype))
-    values.index_put_(index, v.to(values.dtype))
+    forms.write(keys, index, k.to(keys.dtype))
+    forms.write(values, index, v.to(values.dtype))
 
     last = positions[:, None] + (rows - 1)
     held = torch.arange(span, device=qkv.device)[None, :]  # the position in each entry

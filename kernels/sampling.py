@@ -3,7 +3,8 @@
 `artifacts.controls` gives the layout of `controls` and `seen`. Equal scores rank by lower id.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,21 +42,46 @@ def penalise(logits: Tensor, controls: Tensor, seen: Tensor, pinned: Mapping[str
     return torch.where(_valid(logits, controls), scores, -torch.inf)
 
 
-def weigh(scores: Tensor, controls: Tensor, pinned: Mapping[str, float]) -> Tensor:
-    """Unnormalised probabilities [batch, ids] after temperature, top-k and top-p.
+class Cut(NamedTuple):
+    """Top-k keeps every score as large as the k-th. Top-p then keeps an id if the mass before it is at most p."""
 
-    Top-k keeps every score as large as the k-th. Top-p then keeps an id if the mass ranked before it is at most p.
-    """
-    temperature, top_k, top_p, *_ = _settings(controls, pinned)
-    size = scores.shape[1]
-    if pinned.get("top_k") == 0 and pinned.get("top_p") == 1:  # nothing is cut off, so nothing needs ranking
-        return ((scores - scores.amax(-1, keepdim=True)) / temperature.clamp(min=MIN_TEMPERATURE)).exp()
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+
+    def heat(self, scores: Tensor, best: Tensor) -> Tensor:
+        return ((scores - best) / self.temperature.clamp(min=MIN_TEMPERATURE)).exp()
+
+    def __call__(self, ranked: Tensor) -> Tensor:
+        """The weights of scores that are in descending order; 0 for those that are cut off."""
+        size = ranked.shape[1]
+        kth = ranked.gather(1, torch.where(self.top_k >= 1, self.top_k.clamp(max=size), size).long() - 1)
+        weights = torch.where(ranked >= kth, self.heat(ranked, ranked[:, :1]), 0.0)
+        mass = weights.cumsum(-1)
+        return torch.where((mass - weights <= self.top_p * mass[:, -1:]) | (self.top_p >= 1), weights, 0.0)
+
+
+def _by_rank(scores: Tensor, cut: Cut) -> Tensor:
     ranked, order = scores.sort(dim=-1, descending=True, stable=True)
-    kth = ranked.gather(1, torch.where(top_k >= 1, top_k.clamp(max=size), size).long() - 1)
-    weights = torch.where(ranked >= kth, ((ranked - ranked[:, :1]) / temperature.clamp(min=MIN_TEMPERATURE)).exp(), 0.0)
-    mass = weights.cumsum(-1)
-    kept = (mass - weights <= top_p * mass[:, -1:]) | (top_p >= 1)
-    return torch.zeros_like(weights).scatter(1, order, torch.where(kept, weights, 0.0))
+    return torch.zeros_like(scores).scatter(1, order, cut(ranked))
+
+
+class Forms(NamedTuple):
+    """Steps that a back end may spell its own way, without changing what they compute."""
+
+    by_rank: Callable[[Tensor, Cut], Tensor] = _by_rank
+    best: Callable[[Tensor], Tensor] = lambda scores: scores.argmax(-1)
+
+
+PLAIN = Forms()
+
+
+def weigh(scores: Tensor, controls: Tensor, pinned: Mapping[str, float], forms: Forms = PLAIN) -> Tensor:
+    """Unnormalised probabilities [batch, ids] after temperature, top-k and top-p."""
+    cut = Cut(*_settings(controls, pinned)[:3])
+    if pinned.get("top_k") == 0 and pinned.get("top_p") == 1:  # nothing is cut off, so nothing needs ranking
+        return cut.heat(scores, scores.amax(-1, keepdim=True))
+    return forms.by_rank(scores, cut)
 
 
 def sample(
@@ -66,6 +92,8 @@ def sample(
     pairs: Tensor,
     tables: Sequence[Tensor] = (),
     pinned: Mapping[str, float] | None = None,
+    *,
+    forms: Forms = PLAIN,
 ) -> tuple[Tensor, ...]:
     """Draw one id a row: the first whose running mass, in id order, exceeds the row's draw.
 
@@ -79,10 +107,10 @@ def sample(
     pinned = pinned or {}
     size, logits = logits.shape[1], guide(logits, controls, pairs)
     scores = penalise(logits, controls, seen.index_select(0, slots)[:, :size], pinned)
-    code = scores.argmax(-1)
+    code = forms.best(scores)
     draw = controls[:, layout.DRAW]
     if pinned.get("temperature") != 0:
-        weights = weigh(scores, controls, pinned)
+        weights = weigh(scores, controls, pinned, forms)
         mass = weights.cumsum(-1)
         beyond = (weights > 0) & (mass > draw[:, None] * mass[:, -1:])
         drawn = torch.where(beyond, torch.arange(size, device=logits.device), size).amin(-1)

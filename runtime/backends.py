@@ -9,15 +9,18 @@ import torch
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Program
 from ..artifacts.target import series
+from . import onnx, tensorrt
 from .executor import Runner
 
 
 class Backend(NamedTuple):
-    version: Callable[[], str]  # what is installed here; a build runs where this gives what it gave at build time
-    load: Callable[[Path, Program, torch.device], Runner]
+    # What is installed here, or an Error that says what to install. A build runs where this gives what it gave then.
+    version: Callable[[], str]
+    # The last argument is the artifact's just-in-time cache. A runner that keeps one has a method `cache`.
+    load: Callable[[Path, Program, torch.device, bytes | None], Runner]
 
 
-def _load_inductor(path: Path, program: Program, device: torch.device) -> Runner:
+def _load_inductor(path: Path, program: Program, device: torch.device, cache: bytes | None) -> Runner:
     # The public aoti_load_package imports dynamo and triton and calls a C++ compiler. The loader beneath it does
     # neither. Its third argument, single-threaded, is what allows graph capture.
     index = -1 if device.index is None else device.index
@@ -31,4 +34,8 @@ def _load_inductor(path: Path, program: Program, device: torch.device) -> Runner
         ) from error
 
 
-BACKENDS = {"inductor": Backend(lambda: series(torch.__version__), _load_inductor)}
+BACKENDS = {
+    "inductor": Backend(lambda: series(torch.__version__), _load_inductor),
+    "onnx": Backend(onnx.version, onnx.OnnxRunner),
+    "tensorrt": Backend(tensorrt.version, tensorrt.EngineRunner),
+}

@@ -1,7 +1,7 @@
 """A bundle's native code and weights, loaded with no compiler and no part of torch's compiler stack."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -45,18 +45,39 @@ def _backend_misfit(build: Build) -> str | None:
     for name, wanted in build.backends.items():
         if name not in BACKENDS:
             return f"with the back end {name!r}, which this framekiln lacks"
-        if wanted != (found := BACKENDS[name].version()):
+        try:
+            found = BACKENDS[name].version()
+        except Error as error:
+            return f"with a library that is missing here ({error})"
+        if wanted != found:
             return f"for {name} {wanted}, and this machine has {found}"
     return None
 
 
-def compiled_executor(bundle: Bundle, build: Build, device: torch.device) -> Executor:
-    plan, weight = bundle.manifest.plan, weight_reader(bundle, device)
-    paths = [bundle.file(artifact.file) for artifact in build.artifacts]
-    runners = {
-        artifact.name: BACKENDS[artifact.backend].load(path, plan.programs[artifact.program], device)
-        for artifact, path in zip(build.artifacts, paths, strict=True)
+def load_programs(bundle: Bundle, build: Build, device: torch.device) -> dict[str, Runner]:
+    """Each artifact by its name. Every file is checked before the first one loads."""
+    paths, programs = {name: bundle.file(name) for name in sorted(build.files)}, bundle.manifest.plan.programs
+    return {
+        artifact.name: BACKENDS[artifact.backend].load(
+            paths[artifact.file],
+            programs[artifact.program],
+            device,
+            None if artifact.cache is None else paths[artifact.cache].read_bytes(),
+        )
+        for artifact in build.artifacts
     }
+
+
+def compiled_executor(
+    bundle: Bundle,
+    build: Build,
+    device: torch.device,
+    programs: Mapping[str, Runner] | None = None,
+    weight: Callable[[str], Tensor] | None = None,
+) -> Executor:
+    """It loads its own `programs`, and reads each `weight` itself, unless it is given them."""
+    plan, weight = bundle.manifest.plan, weight or weight_reader(bundle, device)
+    runners = programs or load_programs(bundle, build, device)
 
     def runner(name: str, batch: int, pins: Pins) -> Runner:
         return runners[form_name(name, *plan.programs[name].form(batch, pins))]

@@ -80,7 +80,7 @@ def text_bundle(built, text_checkpoint):
 @pytest.fixture
 def always_checked(monkeypatch):
     """Builds find no verdict of an earlier one."""
-    monkeypatch.setattr("framekiln.aot.assembly.recall", lambda facts: None)
+    monkeypatch.setattr("framekiln.aot.build.recall", lambda facts: None)
 
 
 @pytest.fixture

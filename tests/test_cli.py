@@ -19,7 +19,7 @@ GREEDY = ("--temperature", 0, "--repetition-penalty", 1)
 def test_build_verify_inspect(run, cpu_bundle, tmp_path, always_checked):
     options = ("--codec", CODEC / "checkpoint", "--device", "cpu", "--context", 256, "--batch", "3,1")
     printed = run("build", NANO / "checkpoint", "-o", tmp_path / "b", *options)
-    assert "Checking the compiled programs" in printed.err
+    assert "Checking the inductor programs" in printed.err
     assert "Built and verified" in printed.out
     assert json.loads(run("verify", tmp_path / "b", "--json").out)["passed"]
     assert json.loads(run("inspect", tmp_path / "b", "--json").out)["builds"][0]["batches"] == [1, 3]

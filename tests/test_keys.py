@@ -14,7 +14,7 @@ import torch
 from support import CODEC, NANO, contents, edited_checkpoint, keys_of
 
 import framekiln
-from framekiln.aot import compiling, inductor
+from framekiln.aot import compiling, export
 from framekiln.aot.matrix import dry_run
 from framekiln.aot.order import Order
 from framekiln.artifacts.keys import artifact_key
@@ -116,7 +116,7 @@ def test_the_compiler_changes_every_key(base, tmp_path, monkeypatch):
 def test_code_in_the_source_counts_and_comments_do_not(base, tmp_path, monkeypatch, file, old, new):
     for package in ("aot", "artifacts", "kernels", "recipes"):
         shutil.copytree(Path(framekiln.__file__).parent / package, tmp_path / package)
-    monkeypatch.setattr(inductor, "__file__", str(tmp_path / "aot" / "inductor.py"))
+    monkeypatch.setattr(export, "__file__", str(tmp_path / "aot" / "export.py"))
     source = (tmp_path / file).read_text()
     (tmp_path / file).write_text("# A remark.\n\n" + source.replace('"""', '"""Reworded. ', 1), newline="\r\n")
     assert planned() == base

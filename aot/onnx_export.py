@@ -1,0 +1,60 @@
+"""A program as an ONNX model, for ONNX Runtime and for TensorRT's parser."""
+
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..artifacts.errors import Error
+from ..artifacts.manifest import Program
+from ..kernels.portable import DeferredWrites
+from ..recipes.programs import function
+from ..runtime.portable import OPSET, output_names
+from .export import export, traced_sources
+
+
+def exporter(backend_file: str) -> dict[str, str]:
+    """The part of a toolchain that writes the models."""
+    sources = traced_sources(backend_file, "aot/onnx_export.py", "kernels/portable.py", "runtime/portable.py")
+    try:
+        return {
+            "sources": sources,
+            "exporter": f"torch {torch.__version__}",
+            "onnxscript": metadata.version("onnxscript"),
+        }
+    except metadata.PackageNotFoundError as error:
+        raise Error("Exporting to ONNX needs onnxscript. Install framekiln's `build` extra.") from error
+
+
+def to_onnx(program: Program, batch: int | None, *, whole_caches: bool = False) -> bytes:
+    """The weights are inputs like any other. Inputs that the model has no use for are left out."""
+    from onnxscript import opset20
+
+    def remainder(values: Any, divisor: Any) -> Any:  # the stock one fails on a divisor that is a dynamic size
+        return opset20.Mod(values, divisor)
+
+    def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        writes = DeferredWrites()
+        return *function(program, writes.ops(whole_caches=whole_caches))(inputs), *writes.outputs()
+
+    exported = export(program, batch, run, torch.device("cpu"))
+    converted = torch.onnx.export(
+        exported,
+        input_names=list(program.inputs),
+        output_names=output_names(program),
+        opset_version=OPSET,
+        custom_translation_table={torch.ops.aten.remainder.Scalar: remainder},
+        dynamo=True,
+        verbose=False,
+    )
+    assert converted is not None
+    model = converted.model_proto
+    used = {name for node in model.graph.node for name in node.input}
+    for value in list(model.graph.input):
+        if value.name not in used:
+            model.graph.input.remove(value)
+    for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
+        del part.metadata_props[:]  # stack traces, with the build machine's paths
+    return model.SerializeToString()

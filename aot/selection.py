@@ -1,0 +1,71 @@
+"""`--backend auto`: of several builds for one device, the fastest form of each program, by measurement."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from ..artifacts.manifest import Build, Manifest
+from ..runtime.executor import Runner
+from ..runtime.graphs import Graphs
+from ..runtime.loader import load_programs
+from .assembly import Assembly
+from .bench import median_ms
+from .compiling import Progress, with_artifacts
+from .verify import describe, require_passed
+
+_CALLS = 48  # of each program: enough to pass through more weights than a processor's cache holds
+_SECONDS = 0.3
+Calls = dict[str, list[list[Tensor]]]
+
+
+def fastest(
+    assembly: Assembly, manifest: Manifest, rivals: Sequence[Build], device: torch.device, report: Progress
+) -> Build:
+    """Each rival that passes its checks is timed on the same calls: the first that the checks made of each program."""
+    bundle, calls = assembly.bundle(structs.replace(manifest, builds=list(rivals))), Calls()
+    passed, weight, failed = [], None, []
+    for build in rivals:
+        programs = load_programs(bundle, build, device)
+        recording = {name: partial(_record, calls.setdefault(name, []), run) for name, run in programs.items()}
+        executor, checks = assembly.try_out(bundle, build, device, recording, weight)
+        weight = executor.weight
+        if failed := [check for check in checks if not check.passed]:
+            report(f"Passing over {' with '.join(build.backends)}: {describe(failed[0])}")
+        else:
+            passed.append((build, programs))
+    require_passed([] if passed else failed, "No bundle was written.")
+    report("Timing each program")
+    timings: dict[str, dict[str, float]] = {name: {} for name in calls}
+    with executor.active():
+        for build, programs in passed:
+            for artifact in build.artifacts:
+                graphs = Graphs(device, manifest.plan.programs[artifact.program].batched, build.overlapping)
+                timings[artifact.name][artifact.backend] = _time(
+                    programs[artifact.name], calls[artifact.name], graphs, device
+                )
+    return _best([build for build, _ in passed], timings)
+
+
+def _record(calls: list[list[Tensor]], run: Runner, inputs: list[Tensor]) -> Sequence[Tensor]:
+    if len(calls) < _CALLS and not (inputs[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        calls.append([tensor.clone() if tensor.dtype == torch.int64 else tensor for tensor in inputs])  # positions move
+    return run(inputs)
+
+
+def _time(run: Runner, calls: list[list[Tensor]], graphs: Graphs, device: torch.device) -> float:
+    def repeat() -> None:
+        for inputs in calls:
+            run(inputs.copy())
+
+    replay = graphs.capture(repeat)
+    replay()
+    return median_ms(lambda _: replay(), device, _SECONDS) / len(calls)
+
+
+def _best(rivals: Sequence[Build], timings: Mapping[str, dict[str, float]]) -> Build:
+    forms = {(artifact.name, artifact.backend): artifact for build in rivals for artifact in build.artifacts}
+    chosen = [forms[name, min(times, key=times.__getitem__)] for name, times in timings.items()]
+    return structs.replace(with_artifacts(rivals, chosen), timings=dict(timings))

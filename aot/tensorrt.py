@@ -1,0 +1,82 @@
+"""The TensorRT back end: programs go through ONNX to the builder. TensorRT-RTX needs no GPU for that."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..artifacts.errors import Error
+from ..artifacts.manifest import BATCH, Program
+from ..runtime.tensorrt import is_rtx, library, logger, version
+from .onnx_export import exporter, to_onnx
+
+NAME = "tensorrt"
+SUFFIX = ".engine"
+NATIVE = True
+_KINDS = ("Block", "StepBlock", "Adapter", "Head")
+_LONGEST_SORT = 3840
+
+
+def check(device: torch.device, dtype: str, quantize: str | None) -> None:
+    if device.type != "cuda":
+        raise Error("TensorRT runs on a GPU. Build with --device cuda, or choose another back end.")
+    if dtype == "float32" or quantize:
+        raise Error("The tensorrt back end takes bfloat16 or float16, unquantised. Choose one, or --backend inductor.")
+
+
+def takes(program: Program) -> bool:
+    """The transformers and the samplers. The codec is float32, and the lookups run at many sizes under graphs."""
+    sortable = "head" not in program.inputs or int(program.inputs["head"].shape[0]) <= _LONGEST_SORT
+    return program.kind in _KINDS and sortable
+
+
+def toolchain(device: torch.device) -> dict[str, str]:
+    return {"backend": NAME, "tensorrt": version(), **exporter("aot/tensorrt.py")}
+
+
+def overlapping(device: torch.device) -> tuple[str, ...]:
+    return ()
+
+
+def environment(device_type: str) -> dict[str, str]:
+    return {}
+
+
+def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
+    # Under a graph a step's shapes cannot follow its position anyway.
+    output.write_bytes(build_engine(to_onnx(program, batch, whole_caches=True), program, batch))
+
+
+def build_engine(model: bytes, program: Program, batch: int | None) -> bytes:
+    trt = library()
+    builder = trt.Builder(logger())
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger())
+    if not parser.parse(model):
+        fault = parser.get_error(0)
+        raise Error(f"TensorRT cannot convert the operator {fault.node_operator()}; build with --backend inductor")
+    config = builder.create_builder_config()
+    config.clear_flag(trt.BuilderFlag.TF32)
+    config.max_aux_streams = 0
+    if is_rtx():
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a call allocates, and cannot be captured
+    config.add_optimization_profile(_profile(builder, network, program, batch))
+    if (engine := builder.build_serialized_network(network, config)) is None:
+        raise Error("TensorRT's builder refused it; try a smaller --context, or build with --backend inductor")
+    return bytes(engine)
+
+
+def _profile(builder: Any, network: Any, program: Program, batch: int | None) -> Any:
+    most = {name: dimension.most for name, dimension in program.dimensions.items()}
+    for spec in program.inputs.values():  # no tensor may have 2**31 elements, even in the profile
+        if spec.shape[0] == "slots":
+            most["slots"] = min(most["slots"], (2**31 - 1) // math.prod(map(int, spec.shape[1:])))
+    typical = {name: min(dimension.typical, most[name]) for name, dimension in program.dimensions.items()}
+    ranges = [sizes | {BATCH: batch or 1} for sizes in (dict.fromkeys(most, 1), typical, most)]
+    profile = builder.create_optimization_profile()
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        if -1 in tensor.shape:
+            shape = program.inputs[tensor.name].shape
+            profile.set_shape(tensor.name, *([own[n] if isinstance(n, str) else n for n in shape] for own in ranges))
+    return profile
