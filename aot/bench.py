@@ -247,6 +247,7 @@ def _time_batches(executor: Executor, batches: Iterable[int], work: Workload, *,
         if guided and not times:
             times["guided"] = _time_step(engine, [_request(executor, work, guided=True)], work)
         times[f"batch {batch}"] = _time_step(engine, [_request(executor, work)] * batch, work)
+        del engine  # before the next one takes its memory
     return times
 
 

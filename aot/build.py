@@ -176,16 +176,25 @@ def _new_builds(order: Order, prepared: Prepared) -> Placed:
 
 
 def _added_builds(order: Order, bundle: Bundle) -> Placed:
-    """Each has the order's variants, and those of the bundle's nearest build."""
-    plan, placed = bundle.manifest.plan, Placed()
+    """Each has the order's variants, and all that the bundle has for its kind of device; failing those, for any."""
+    plan, builds, placed = bundle.manifest.plan, bundle.manifest.builds, Placed()
     for device in _devices(order):
-        here = this_machine(device)
-        near = max(bundle.manifest.builds, key=lambda build: (build.target == here, build.target.device == here.device))
-        variants = ((*near.batches, *order.batches), [*near.sampling, *order.sampling])
-        same = [name for name in near.backends if name in BACKENDS and near.target.device == here.device]
-        backend = AUTO if near.timings else next((name for name in same if name != DEFAULT), DEFAULT)
-        placed[device] = _rivals(plan, device, order.backend or backend, *variants)
+        same = [build for build in builds if build.target.device == device.type]
+        batches = [size for build in same or builds for size in build.batches]
+        sampling = [pins for build in same or builds for pins in build.sampling]
+        backend = order.backend or _backend_of(same, this_machine(device))
+        placed[device] = _rivals(plan, device, backend, (*batches, *order.batches), sampling + order.sampling)
     return placed
+
+
+def _backend_of(builds: list[Build], here: Target) -> str:
+    """What this machine's build was made with, or else the newest."""
+    if not builds:
+        return DEFAULT
+    near = max(reversed(builds), key=lambda build: build.target == here)
+    return (
+        AUTO if near.timings else next((name for name in near.backends if name in BACKENDS.keys() - {DEFAULT}), DEFAULT)
+    )
 
 
 def _rivals(

@@ -86,14 +86,22 @@ def check_decoder(executor: Executor, inputs: Tensors, wanted: Tensors, batch: i
 
 def check_replay(executor: Executor, batch: int, pins: Pins, steps: int = 24) -> Check:
     """A graph, whose kernels overlap, must give the very bits that direct calls give. A race would show here."""
-    engines, differing, left = [_engine(executor, batch, pins, graphs=graphs) for graphs in (True, False)], 0, steps
-    while left > 0:
-        inputs = decoder_inputs(executor.plan, min(left, 64), seed=left)
-        cases, requests = next(_batches(executor.plan, engines[0].variants, inputs, left))
-        replayed, direct = (torch.cat(_play(engine, cases, requests, inputs)[0], dim=2) for engine in engines)
-        differing += int((replayed != direct).any(2).any(0).sum()) if replayed.shape == direct.shape else left
-        left -= direct.shape[1]
+    replayed, direct = (
+        _many_steps(_engine(executor, batch, pins, graphs=on), executor.plan, steps) for on in (True, False)
+    )
+    differing = int((replayed != direct).any(2).any(0).sum()) if replayed.shape == direct.shape else steps
     return Check(form_name("graph", batch, pins), f"replays of {steps} unlike direct calls", float(differing), 0.0)
+
+
+def _many_steps(engine: Engine, plan: Plan, steps: int) -> Tensor:
+    """The logits [rows, steps, all channels' ids] of as many requests, one after another, as the context calls for."""
+    parts = []
+    while steps > 0:
+        inputs = decoder_inputs(plan, min(steps, 64), seed=steps)
+        cases, requests = next(_batches(plan, engine.variants, inputs, steps))
+        parts.append(torch.cat(_play(engine, cases, requests, inputs)[0], dim=2))
+        steps -= parts[-1].shape[1]
+    return torch.cat(parts, dim=1)
 
 
 def check_quantisation(found: Tensors, exact: Tensors) -> list[Check]:

@@ -59,6 +59,8 @@ def diff(
     for name, value in limits.items():
         check_number(name, value or 0, 0, 3600)
     bundles = [Bundle.open(path) for path in (before, after)]
+    for bundle in bundles:
+        bundle.check_files()
     goldens, plans = [Golden.read(bundle) for bundle in bundles], [bundle.manifest.plan for bundle in bundles]
     facts, keys, notes, speed = _changed(*map(_facts, bundles)), list(_key_changes(*bundles)), [], []
     inputs, own = _common_inputs(plans, goldens), list[Check]()
@@ -71,6 +73,8 @@ def diff(
     numerics = _numerics(plans, outputs[0], outputs[1], tolerance) if all(outputs) else []
     failures = [f"{check.name} differ" for check in numerics if not check.passed]
     failures += [f"{after} fails its check {check.name}" for check in own if not check.passed]
+    if numerics and _prompts(bundles[0]) != _prompts(bundles[1]):
+        failures.append("the tokenizer or the prompt format changed")
     if not numerics:
         failures.append("the outputs cannot be compared")
     elif plans[0].codec and "codec audio" not in (check.name for check in numerics):
@@ -99,6 +103,12 @@ def _facts(bundle: Bundle) -> dict[str, Any]:
         **{f"default {name}": value for name, value in plan.defaults.items()},
         **{name: file.sha256[:12] for name, file in manifest.files.items() if name not in (*programs, GOLDEN)},
     }
+
+
+def _prompts(bundle: Bundle) -> object:
+    """What turns text into the rows that the golden inputs start from."""
+    prompt = bundle.manifest.plan.prompt
+    return prompt, prompt and bundle.manifest.files.get(prompt.tokenizer_file or "")
 
 
 def _changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

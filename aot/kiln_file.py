@@ -14,6 +14,7 @@ import msgspec
 from ..artifacts.controls import check_pins
 from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import Pins
+from ..artifacts.paths import user_path
 from .order import Location, Order, check_option
 
 FORMAT = 1
@@ -137,10 +138,14 @@ class _Reader:
     def _located(self, name: str) -> str:
         """A folder beside the file; failing that, a hub id or a released model's name."""
         folder = self._beside(name)
-        return str(folder) if os.access(folder, os.F_OK) or os.access(name, os.F_OK) else name
+        if folder.exists():
+            return str(folder)
+        if user_path(name).exists() or name.startswith((".", "/", "~")):
+            raise Error(f"There is no folder {folder}. A relative path starts from this file's folder.")
+        return name
 
     def _beside(self, name: str) -> Path:
-        return self._path.parent / (Path.home() / name[2:] if name.startswith("~/") else name)
+        return user_path(self._path.parent / user_path(name))
 
     @contextmanager
     def _at(self, *place: str | int) -> Iterator[None]:

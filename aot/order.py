@@ -12,6 +12,7 @@ from ..artifacts.bundle import is_bundle
 from ..artifacts.controls import check_pins
 from ..artifacts.errors import Error, check_count, unknown
 from ..artifacts.manifest import DType, Pins
+from ..artifacts.paths import user_path
 from ..artifacts.target import parse_device
 from ..recipes.draft import Options
 from .backends import AUTO, BACKENDS
@@ -60,11 +61,11 @@ class Order:
             context=given.get("context"),
             codec=given.get("codec"),
             quantize=given.get("quantize"),
-            only_frame="only" in given,
+            only_frame=bool(given.get("only")),
         )
         return cls(
             os.fspath(model),
-            Path(output).expanduser(),
+            user_path(output),
             options,
             bool(given.get("random_weights")),
             devices,
@@ -84,6 +85,7 @@ def check_option(name: str, value: Any) -> Any:
         case "context":
             return check_count("context", value, 2, 2**20)
         case "codec":
+            user_path(value)
             return os.fspath(value)
         case "device":
             names = [part.strip() for part in value.split(",")] if isinstance(value, str) else several
@@ -92,6 +94,8 @@ def check_option(name: str, value: Any) -> Any:
             if not all(isinstance(pins, Mapping) for pins in several):
                 raise Error(f"pin takes a dictionary of sampling settings, or a list of them, not {value!r}.")
             return [check_pins(pins) for pins in several]
+        case "quantize" | "only" if value == "none":
+            return None
     if name in _CHOICES:
         value = str(value).removeprefix("torch.")
         if value not in _CHOICES[name]:

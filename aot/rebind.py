@@ -9,6 +9,7 @@ import msgspec
 from ..artifacts.atomic import new_folder
 from ..artifacts.bundle import Bundle, check_replaceable
 from ..artifacts.errors import Error
+from ..artifacts.paths import user_path
 from ..artifacts.target import describe
 from ..runtime.loader import choose_build
 from .assembly import Assembly, new_manifest
@@ -31,7 +32,7 @@ def rebind(
 
     The codec stays, unless `codec` names another of the same shape.
     """
-    report, opened, target = progress or (lambda _: None), Bundle.open(bundle), Path(output).expanduser()
+    report, opened, target = progress or (lambda _: None), Bundle.open(bundle), user_path(output)
     old, runnable = opened.manifest, [choose_build(opened, device)]
     if device is None and runnable[0][1].type != "cpu":
         with suppress(Error):

@@ -8,10 +8,11 @@ import torch
 
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error
-from ..artifacts.manifest import Plan
+from ..artifacts.manifest import Check, Plan
 from ..recipes.draft import Options
 from ..recipes.families import Prepared, prepare
 from ..runtime.loader import weight_reader
+from .measures import BOUNDS, relative, worst
 from .order import Location
 
 
@@ -39,6 +40,24 @@ def read_like(bundle: Bundle, model: Location, codec: Location | None = None, *,
             "Only a model of the same shape does; make this one a bundle of its own with `framekiln build`."
         )
     return prepared
+
+
+def compare_stored(bundle: Bundle, prepared: Prepared) -> list[Check]:
+    """What outputs on a few prompts cannot show: that every row of every weight, and the prompts, are the model's."""
+    ours, theirs = bundle.manifest.plan, prepared.plan
+    read, errors = weight_reader(bundle, torch.device("cpu")), [torch.zeros(1)]
+    for name, wanted in prepared.weights.items() if ours.routines == theirs.routines else ():
+        if not torch.equal(found := read(name), wanted):
+            rows = zip(torch.atleast_2d(found).split(1024), torch.atleast_2d(wanted).split(1024), strict=True)
+            errors += [relative(*pair) for pair in rows]
+    if ours.routines != theirs.routines:
+        errors.append(torch.tensor([torch.inf]))
+    differing = (ours.prompt != theirs.prompt) + sum(
+        name not in bundle.manifest.files or bundle.file(name).read_bytes() != content
+        for name, content in prepared.files.items()
+    )
+    rounding = max(torch.finfo(getattr(torch, ours.dtype)).eps / 2, BOUNDS["float32"])  # of tables made elsewhere
+    return [worst("weights", errors, rounding), Check("prompt", "parts that differ", float(differing), 0.0)]
 
 
 def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:

@@ -9,7 +9,7 @@ from ..runtime.loader import choose_build, compiled_executor
 from .eager import eager_model
 from .golden import Golden
 from .order import Device, Location
-from .rereading import read_like
+from .rereading import compare_stored, read_like
 
 
 def verify(
@@ -17,23 +17,24 @@ def verify(
 ) -> list[Check]:
     """Check every file's checksum, and replay the golden inputs here. Each result has `.passed`.
 
-    With `against`, a checkpoint, the outputs are also compared with that model's eager ones. Its codec is the
-    bundle's own, unless `codec` names another.
+    With `against`, a checkpoint, the weights, the prompt and the outputs are also compared with that model's. Its
+    codec is the bundle's own, unless `codec` names another.
     """
     if codec is not None and against is None:
         raise Error("--codec names the codec of the model given with --against. Give both, or neither.")
     opened = Bundle.open(bundle)
-    build, place = choose_build(opened, device)
     opened.check_files()
-    golden = Golden.read(opened)
-    # The eager model comes and goes first, so that the device never holds two.
-    eager = against and Golden.record(eager_model(read_like(opened, against, codec), place), golden.inputs)
+    build, place = choose_build(opened, device)
+    golden, eager, compared = Golden.read(opened), None, []
+    if against is not None:  # the eager model comes and goes first, so that the device never holds two
+        prepared = read_like(opened, against, codec)
+        compared = compare_stored(opened, prepared)
+        eager = Golden.record(eager_model(prepared, place), golden.inputs)
     compiled = compiled_executor(opened, build, place)
-    checks = golden.replay(compiled)
     if eager:
-        compared = (check for check in eager.replay(compiled) if not check.name.startswith(("sampler", "graph")))
-        checks += [msgspec.structs.replace(check, name=f"{check.name} against the model") for check in compared]
-    return checks
+        compared += [check for check in eager.replay(compiled) if not check.name.startswith(("sampler", "graph"))]
+    renamed = [msgspec.structs.replace(check, name=f"{check.name} against the model") for check in compared]
+    return golden.replay(compiled) + renamed
 
 
 def describe(check: Check) -> str:

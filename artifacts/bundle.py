@@ -15,6 +15,7 @@ from .errors import Error
 from .hub import Repository, is_hub_id
 from .keys import file_digest
 from .manifest import FORMAT, File, Manifest
+from .paths import user_path
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
@@ -42,7 +43,7 @@ class Bundle:
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
         """Read the manifest of a folder or a hub id. `check_intact` comes later, so that a misfit is named first."""
         repository = Repository(str(path), MANIFEST) if is_hub_id(path) else None
-        root = repository.folder if repository else surviving(Path(path).expanduser().absolute())
+        root = repository.folder if repository else surviving(user_path(path).absolute())
         try:
             document = json.loads((root / MANIFEST).read_bytes())  # takes a BOM too
             version = msgspec.convert(document, _Header).format
@@ -119,7 +120,7 @@ def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
 def is_bundle(path: str | os.PathLike[str]) -> bool:
     """Whether a folder has a manifest of ours, of any version."""
     try:
-        msgspec.convert(json.loads((surviving(Path(path).expanduser()) / MANIFEST).read_bytes()), _Header)
+        msgspec.convert(json.loads((surviving(user_path(path)) / MANIFEST).read_bytes()), _Header)
     except (OSError, ValueError, RecursionError):
         return False
     return True
@@ -136,6 +137,11 @@ def write_manifest(root: Path, manifest: Manifest | dict[str, Any]) -> None:
 
 def check_replaceable(path: Path) -> None:
     """Refuse an output path that holds anything but a bundle's own files."""
+    if os.path.ismount(real := path.resolve()) or Path.cwd().is_relative_to(real):
+        raise Error(
+            f"A build replaces its output folder, and {path} is a mount point or the working folder. "
+            "Name another, such as a new folder within it."
+        )
     try:
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..artifacts.errors import Error
+from ..artifacts.paths import user_path
 from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print_table
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def build(
         "only": only,
         "random_weights": random_weights or None,
     }
-    from_file = model.lower().endswith(".toml") and not Path(model).is_dir()
+    from_file = model.lower().endswith(".toml") and not user_path(model).is_dir()
     if from_file and (given := [name for name, value in (options | {"output": output}).items() if value is not None]):
         raise Error(
             f"--{given[0].replace('_', '-')} goes with a MODEL. Name one, or set it in the recipe file {model}."
@@ -140,6 +141,8 @@ def _print_plan(planned: list["Planned"]) -> None:
 
 def _sampling(texts: list[str]) -> list[dict[str, float]]:
     pins = dict(_pin(text) for text in texts if text != "none")
+    if len(pins) < len(set(texts) - {"none"}):
+        raise Error("--pin names one setting twice. For several variants, list presets in a recipe file.")
     return [pins, {}] if "none" in texts else [pins]
 
 

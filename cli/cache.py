@@ -35,6 +35,8 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Remove programs from the store. Bundles hold their own copies, and a running build is not disturbed."""
+    if everything and (older_than is not None or max_size is not None):
+        raise Error("--all empties the store, whatever the limits are. Give one or the other.")
     size = None if max_size is None else _bytes(max_size)
     usual = _DAYS if size is None else None
     days = usual if older_than is None else check_number("--older-than", older_than, 0, 1e6)

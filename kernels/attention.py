@@ -31,7 +31,9 @@ def gather(cache: Tensor, slots: Tensor, span: int) -> Tensor:
 
 def mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """Attention proper, for queries that are already scaled. `visible` is bool [batch, 1, queries, keys]."""
-    return torch.where(visible, q @ k.transpose(2, 3), -torch.inf).softmax(-1) @ v
+    weights = torch.where(visible, q @ k.transpose(2, 3), -torch.inf).softmax(-1)
+    # On a GPU, torch 2.14 compiles a kernel for a product over one key, and the eager model must need no compiler.
+    return weights * v if isinstance(v.shape[2], int) and v.shape[2] == 1 else weights @ v
 
 
 class Forms(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..artifacts.errors import Error
 from ..artifacts.hub import Repository, has_hub_form
+from ..artifacts.paths import user_path
 
 
 class Source:
@@ -13,7 +14,7 @@ class Source:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._folder = Path(name).expanduser()
+        self._folder = user_path(name)
         on_hub = not self._folder.is_dir()
         if on_hub and (self._folder.exists() or not has_hub_form(name)):
             raise Error(

@@ -1,6 +1,8 @@
 """The one CUDA graph wrapper."""
 
-from collections.abc import Callable, Collection
+import gc
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -8,6 +10,18 @@ import torch
 from .overlap import overlap_kernels
 
 Result = TypeVar("Result")
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Collecting a dropped model would destroy its graphs, which spoils a capture that is under way."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Graphs:
@@ -31,7 +45,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         self._stream.wait_stream(torch.cuda.current_stream())
         # Not `torch.cuda.graph`, which also empties the allocator's cache at every capture.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_collection():
             function()  # loads the kernels, which cannot happen during capture
             self._stream.synchronize()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")

@@ -20,15 +20,18 @@ class Variants:
     def of(cls, bundle: Bundle, build: Build) -> "Variants":
         manifest, plan = bundle.manifest, bundle.manifest.plan
         options = {
-            "-o": _output(bundle),
+            "-o": "NEW_BUNDLE",
             "--device": build.target.device,
             "--dtype": plan.dtype,
             "--batch": ",".join(map(str, build.batches)),
-            "--codec": plan.decoder.frames and (plan.codec.source if plan.codec else "none"),
+            "--codec": plan.decoder.frames and (_findable(plan.codec.source, "CODEC") if plan.codec else "none"),
             "--quantize": plan.quantize,
             "--only": not plan.decoder.backbone and "frame",
         }
-        words = [manifest.source, *(str(word) for option in options.items() if option[1] for word in option)]
+        words = [
+            _findable(manifest.source, "MODEL"),
+            *(str(word) for option in options.items() if option[1] for word in option),
+        ]
         if build.sampling != [{}]:
             words += [word for pin in spell_pins(build.sampling[0]) for word in ("--pin", pin)]
             words += ["--pin", "none"] * ({} in build.sampling)
@@ -62,9 +65,14 @@ class Variants:
 
 
 def extend_command(bundle: Bundle, device: str) -> str:
-    source = str(bundle.root) if bundle.repository else bundle.name
-    return shlex.join(["framekiln", "build", source, "-o", _output(bundle), "--device", device])
+    if not bundle.repository:
+        return shlex.join(["framekiln", "build", bundle.name, "-o", bundle.name, "--device", device])
+    name, _, revision = bundle.name.partition("@")
+    output = name.partition("/")[2]
+    fetch = f"hf download {name}{f' --revision {revision}' * bool(revision)} --local-dir {output}-hub"
+    return f"{fetch} && framekiln build {output}-hub -o {output} --device {device}"
 
 
-def _output(bundle: Bundle) -> str:
-    return bundle.name.partition("@")[0].rpartition("/")[2] if bundle.repository else bundle.name
+def _findable(source: str, placeholder: str) -> str:
+    """A manifest keeps a hub id whole, and of a folder only the name."""
+    return source if "/" in source else placeholder

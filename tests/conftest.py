@@ -39,7 +39,7 @@ def built(tmp_path_factory, store):
     root = tmp_path_factory.mktemp("bundles")
 
     def build(name, model, **options):
-        path = root / f"{name}-{options['device']}"
+        path = root / f"{name}-{options['device']}-{options.get('backend')}"
         return path if path.exists() else framekiln.build(model, path, **options)
 
     return build

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 
 import pytest
 import soundfile
@@ -85,6 +86,17 @@ def test_mistakes_in_other_commands(run, tmp_path):
     assert "not a bundle" in run("inspect", tmp_path, status=2).err
     assert "NAME=VALUE" in run("build", NANO / "checkpoint", "-o", tmp_path, "--pin", "top_k", status=2).err
     assert "MOSS-TTS-Nano" in run("build", "nano", "-o", tmp_path, "--random-weights", status=2).err
+
+
+def test_impossible_paths(run, cpu_bundle, tmp_path, monkeypatch):
+    (tmp_path / "loop").symlink_to("loop")
+    monkeypatch.chdir(tmp_path)
+    for path in ("~nobody9/x", "loop", "x" * 300, "caf\udce9"):
+        for arguments in (("build", NANO / "checkpoint", "-o", path), ("build", path, "-o", "b"), ("inspect", path)):
+            assert "Cannot use the path" in run(*arguments, status=2).err
+    monkeypatch.chdir(shutil.copytree(cpu_bundle, tmp_path / "bundle"))
+    assert "working folder" in run("build", ".", "-o", ".", status=2).err
+    assert "twice" in run("build", ".", "-o", "../b", "--pin", "top_k=1", "--pin", "top_k=2", status=2).err
 
 
 def test_the_demo_says_what_it_falls_back_on(cpu_bundle, tmp_path, monkeypatch, capsys):

@@ -106,6 +106,14 @@ def test_greedy(model, name, case):
 
 
 @EACH_FAMILY
+def test_greedy_through_onnx(built, name):
+    options = {"codec": "none", "device": "cpu", "backend": "onnx", "batch": 2, "context": CONTEXT}
+    model = framekiln.load(built(name, FAMILIES[name].folder / "checkpoint", **options))
+    for case in FAMILIES[name].cases["greedy"]:
+        test_greedy(model, name, case)
+
+
+@EACH_FAMILY
 def test_ragged_batch(model, name):
     family, case = FAMILIES[name], FAMILIES[name].cases["batch"]
     padded, masks = family.data[case["input"]], family.data[case["attention_mask"]].bool()

@@ -109,6 +109,15 @@ def test_end_to_end(nano, case):
     assert_within(audio.waveform, NANO_DATA[case["expected_waveform"]], TOLERANCE["waveform_abs"])
 
 
+def test_greedy_and_end_to_end_through_onnx(built, nano_options):
+    options = nano_options | {"device": "cpu", "backend": "onnx", "batch": 1}
+    model = framekiln.load(built("nano", NANO / "checkpoint", **options))
+    for case in NANO_CASES["greedy"]:
+        test_greedy(model, case)
+    for case in NANO_CASES["end_to_end"]:
+        test_end_to_end(model, case)
+
+
 @pytest.mark.parametrize("name", ["reference", "reference_mono"])
 def test_reference_codes(nano, name):
     assert torch.equal(nano.encode_voice(NANO / f"{name}.wav").codes, NANO_DATA[f"{name}.codes"])

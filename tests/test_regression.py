@@ -107,9 +107,22 @@ def test_the_golden_results_name_a_wrong_kernel(cpu_bundle, cpu_nano, fault, che
 def test_verify_against_a_model(run, cpu_bundle, tuned, text_checkpoint, no_compiler):
     assert "against the model" in run("verify", cpu_bundle, "--against", PLAIN, "--codec", CODEC / "checkpoint").out
     report = json.loads(run("verify", cpu_bundle, "--against", tuned, "--json", status=1).out)
+    differing = ("weights", "logits (batch 1)", "logits (batch 3)")
     names = [check["name"] for check in report["checks"] if not check["passed"]]
-    assert (report["passed"], names) == (False, [f"logits (batch {size}) against the model" for size in (1, 3)])
+    assert (report["passed"], names) == (False, [f"{name} against the model" for name in differing])
     assert "it is qwen3" in run("verify", cpu_bundle, "--against", text_checkpoint, status=2).err
+
+
+def test_differences_that_the_golden_inputs_never_reach(run, cpu_bundle, tmp_path):
+    inputs = Golden.read(Bundle.open(cpu_bundle)).inputs
+    unseen = max(set(range(512)) - {row[0] for name in inputs if "prompt" in name for row in inputs[name].tolist()})
+    row = edited_checkpoint(PLAIN, tmp_path / "row", tensors=lambda t: t["transformer.wte.weight"][unseen].mul_(1.01))
+    ids = edited_checkpoint(PLAIN, tmp_path / "ids", swap("im_start_token_id", "im_end_token_id"))
+    assert failed(framekiln.verify(cpu_bundle, against=row)) == ["weights against the model"]
+    assert failed(framekiln.verify(cpu_bundle, against=ids)) == ["prompt against the model"]
+    report = framekiln.diff(cpu_bundle, framekiln.rebind(cpu_bundle, ids, tmp_path / "bundle"), seconds=0)
+    assert report.failures == ["the tokenizer or the prompt format changed"]
+    assert "config.json" in run("verify", cpu_bundle, "--against", "", status=2).err  # as from an unset variable
 
 
 def test_diff_of_equal_bundles(run, cpu_bundle):
@@ -149,6 +162,9 @@ def test_diff_of_bundles_that_cannot_run_here(cpu_bundle, tuned, tmp_path):
     assert framekiln.diff(first, first).failures == []
     report = framekiln.diff(first, second)
     assert (report.failures, report.speed, report.notes[0][:15]) == (["logits differ"], [], "Nothing was run")
+    (second / "weights.safetensors").write_bytes(b"")
+    with pytest.raises(framekiln.Error, match="0 bytes"):
+        framekiln.diff(first, second)
 
 
 def test_the_pytest_plugin(pytester, cpu_bundle, swapped, tuned):

@@ -1,12 +1,13 @@
 """Buckets, pinned sampling and targets within one bundle, and the commands that add to them."""
 
+import json
 import shlex
 import subprocess
 import zipfile
 
 import pytest
 import torch
-from support import NANO, NANO_CASES, NANO_DATA, TEXT, keys_of, settings_of
+from support import NANO, NANO_CASES, NANO_DATA, TEXT, edited_bundle, keys_of, settings_of
 
 import framekiln
 from framekiln.runtime.step import Step
@@ -89,6 +90,19 @@ def test_too_many_rows_are_refused_with_the_command_that_adds_a_bucket(nano, nan
         framekiln.load(bundle).frame_sampler(seed=0)(hidden)
     obey(run, refusal)
     assert torch.equal(*(model.frame_sampler(seed=0)(hidden)[0] for model in (framekiln.load(bundle), nano)))
+
+
+def test_programs_for_a_new_machine_have_every_variant(cpu_bundle, nano_options, tmp_path):
+    def two_foreign_builds(manifest):
+        older = json.loads((small / "manifest.json").read_text())["builds"][0]
+        manifest["builds"].insert(0, older)
+        for build, machine in zip(manifest["builds"], ("riscv64", "s390x"), strict=True):
+            build["target"]["machine"] = machine
+
+    small = framekiln.build(NANO / "checkpoint", tmp_path / "small", device="cpu", **nano_options | {"batch": 1})
+    bundle = edited_bundle(cpu_bundle, tmp_path / "bundle", two_foreign_builds)
+    builds = framekiln.inspect(framekiln.build(bundle, bundle, device="cpu"))["builds"]
+    assert [build["batches"] for build in builds] == [[1], [1, 3], [1, 3]]
 
 
 def test_adding_to_a_bundle_cannot_change_its_weights(cpu_bundle, tmp_path):
