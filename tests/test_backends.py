@@ -15,6 +15,7 @@ from framekiln.artifacts.bundle import Bundle
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 from framekiln.runtime import tensorrt as engines
+from framekiln.runtime.onnx import OnnxRunner
 
 SHORT = {"seed": 2, "temperature": 3, "min_frames": 9, "max_frames": 9}
 
@@ -75,7 +76,7 @@ def test_onnx_programs_are_the_fallback_of_native_ones(cpu_bundle, onnx_bundle, 
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "onnxruntime", None)
         wanted = framekiln.load(bundle).generate(TEXT, **SHORT).codes
-        with pytest.raises(framekiln.Error, match="needs onnxruntime. Install framekiln's `onnx` extra"):
+        with pytest.raises(framekiln.Error, match=r"needs onnxruntime\. Install framekiln's `onnx` extra"):
             framekiln.load(onnx_bundle)
     monkeypatch.setattr("platform.machine", lambda: "riscv64")
     monkeypatch.delattr(torch._C._aoti, "AOTIModelPackageLoader")
@@ -120,15 +121,15 @@ def test_auto_mixes_back_ends(text_checkpoint, tmp_path, monkeypatch, always_che
 
 
 def test_auto_passes_over_a_back_end_that_is_wrong(text_checkpoint, tmp_path, monkeypatch, always_checked):
-    monkeypatch.setattr("framekiln.runtime.portable.PortableRunner.__call__", never_writing)
-    lines = []
+    def slightly_off(runner, inputs):
+        first, *rest = right(runner, inputs)
+        return [1.01 * first, *rest]
+
+    right, lines = OnnxRunner._run, []
+    monkeypatch.setattr(OnnxRunner, "_run", slightly_off)
     bundle = framekiln.build(text_checkpoint, tmp_path / "bundle", backend="auto", device="cpu", progress=lines.append)
     assert any(line.startswith("Passing over onnx: logits") for line in lines)
     assert set(backends_of(bundle).values()) == {"inductor"}
-
-
-def never_writing(runner, inputs):
-    return runner._run({name: inputs[index] for name, index in runner._taken.items()})[: runner._own]
 
 
 @pytest.mark.parametrize(
