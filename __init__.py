@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from .aot.bench import bench
     from .aot.build import build
     from .aot.diff import diff
+    from .aot.load_test import bench_concurrency
     from .aot.matrix import build_all
     from .aot.rebind import rebind
     from .aot.verify import verify
@@ -26,6 +27,7 @@ __all__ = [
     "Output",
     "Voice",
     "bench",
+    "bench_concurrency",
     "build",
     "build_all",
     "diff",
@@ -44,6 +46,7 @@ _MODULES = {
     "Output": "runtime.model",
     "Voice": "runtime.voice",
     "bench": "aot.bench",
+    "bench_concurrency": "aot.load_test",
     "build": "aot.build",
     "build_all": "aot.matrix",
     "diff": "aot.diff",

@@ -18,12 +18,12 @@ from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import Plan
 from ..runtime.codec import CodecRunner
-from ..runtime.engine import Engine, Run
+from ..runtime.engine import Engine, Run, not_finite
 from ..runtime.executor import Executor
 from ..runtime.graphs import Graphs
 from ..runtime.loader import choose_build, compiled_executor, weight_reader
-from ..runtime.loops import POLL, not_finite
 from ..runtime.model import Model
+from ..runtime.scheduler import POLL
 from ..runtime.settings import Settings
 from ..runtime.slots import Request
 from ..runtime.variants import Variants
@@ -155,7 +155,7 @@ def _draws_stage(plan: Plan) -> str:
 def _cold_start(bundle: Bundle, device: torch.device) -> float:
     for name in bundle.manifest.files if bundle.repository else ():
         bundle.file(name, quick=True)  # downloading is no part of it
-    command, environment = module_command("first_output")
+    command, environment = module_command("aot.first_output")
     done = subprocess.run([*command, str(bundle.root), str(device)], env=environment, capture_output=True, text=True)
     if done.returncode:
         raise Error(f"The bundle did not run in a new process: {done.stderr.strip().rpartition(chr(10))[2]}")
@@ -186,7 +186,7 @@ def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | 
     first = median_ms(lambda _: first_output(model), model.device, work.seconds)
     if model.manifest.plan.codec is None:
         return None, first
-    voice, spoken = sample_voice(model), []
+    voice, spoken = sample_voice(model.manifest.plan), []
 
     def speak(_: None) -> None:
         with closing(model.stream(TEXT, voice, seed=0, min_frames=work.steps, max_frames=work.steps)) as pieces:

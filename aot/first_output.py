@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:  # importing the runtime is part of what a cold start times
+    from ..artifacts.manifest import Plan
     from ..runtime.model import Model
     from ..runtime.voice import Voice
 
@@ -15,11 +16,11 @@ TEXT = "The kiln was lit before dawn, and by noon the whole valley could smell t
 VOICE_FRAMES = 50
 
 
-def sample_voice(model: "Model") -> "Voice":
+def sample_voice(plan: "Plan") -> "Voice":
     """Four seconds of seeded random codes, or less in a small context. Time does not depend on what they say."""
     from ..runtime.voice import Voice
 
-    decoder = model.manifest.plan.decoder
+    decoder = plan.decoder
     shape = (max(1, min(VOICE_FRAMES, decoder.context // 8)), len(decoder.columns) - 1)
     return Voice(torch.randint(decoder.columns[1] - 1, shape, generator=torch.Generator().manual_seed(0)))
 
@@ -30,9 +31,9 @@ def first_output(model: "Model") -> None:
     if plan.decoder.frames is None:
         model.generate(TEXT, seed=0, max_tokens=1)
     elif plan.codec is None:
-        model.generate(TEXT, voice=sample_voice(model), seed=0, min_frames=1, max_frames=1)
+        model.generate(TEXT, voice=sample_voice(plan), seed=0, min_frames=1, max_frames=1)
     else:
-        with closing(model.stream(TEXT, sample_voice(model), seed=0, min_frames=1)) as pieces:
+        with closing(model.stream(TEXT, sample_voice(plan), seed=0, min_frames=1)) as pieces:
             next(pieces)
 
 

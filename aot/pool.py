@@ -27,12 +27,12 @@ _UNKEYED = re.compile("(TORCH|AOT_)INDUCTOR_(?!CACHE_DIR)")  # variables that wo
 def module_command(module: str) -> tuple[list[str], dict[str, str]]:
     """The command and environment that run one of this package's modules with the caller's import path."""
     path = os.pathsep.join(entry for entry in sys.path if entry)
-    return [sys.executable, "-P", "-m", f"{__package__}.{module}"], os.environ | {"PYTHONPATH": path}
+    return [sys.executable, "-P", "-m", f"framekiln.{module}"], os.environ | {"PYTHONPATH": path}
 
 
 class _Worker:
     def __init__(self, environment: Mapping[str, str], log: Path) -> None:
-        command, inherited = module_command("worker")
+        command, inherited = module_command("aot.worker")
         kept = {name: value for name, value in inherited.items() if not _UNKEYED.match(name)}
         self.log, self.output = log, Path()
         with log.open("wb") as errors:

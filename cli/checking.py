@@ -8,10 +8,11 @@ import typer
 
 from ..artifacts.errors import VerificationError
 from ..artifacts.manifest import Build, Check, spell_pins
-from .shared import AsJson, BundlePath, Device, note, print_json, print_table
+from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print_table
 
 if TYPE_CHECKING:
     from ..aot.bench import Report
+    from ..aot.load_test import Load
 
 
 def verify(
@@ -115,11 +116,20 @@ def bench(
     rows: Annotated[int | None, typer.Option(help="Prompt rows before them. Default: 300.")] = None,
     seconds: Annotated[float, typer.Option(help="How long to repeat each measurement.")] = 2.0,
     baselines: Annotated[bool, typer.Option(help="Also time the eager programs.")] = True,
+    concurrency: Annotated[
+        str | None, typer.Option(metavar="N[,N...]", help="Time a server with this many streams instead.")
+    ] = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a bundle beside the eager programs."""
     from ..aot import bench as benching
+    from ..aot.load_test import bench_concurrency
+
+    if concurrency is not None:
+        counts: Any = numbers("--concurrency", concurrency)
+        (print_json if as_json else _print_loads)(bench_concurrency(bundle, counts, device, steps=steps, progress=note))
+        return
 
     report = benching.bench(bundle, device, steps=steps, rows=rows, seconds=seconds, baselines=baselines, progress=note)
     if as_json:
@@ -161,6 +171,12 @@ def _print_report(report: "Report") -> None:
         print(f"The bundle's {unit} with more rows: {_times(report.batches_ms)}.")
     if report.cold_start_s is not None:
         print(f"Cold start to first {first}: {report.cold_start_s:.2f} s.")
+
+
+def _print_loads(loads: list["Load"]) -> None:
+    forms = ("d", ".3f", ".1f", ".1f", "d")
+    rows = [list(map(format, vars(load).values(), forms)) for load in loads]
+    print_table(("Streams", "Real-time factor", "First audio, ms", "p95", "Underruns"), rows)
 
 
 def _times(values: dict[str, float]) -> str:

@@ -7,7 +7,7 @@ import typer
 
 from .. import __version__
 from ..artifacts.errors import Error, VerificationError
-from . import building, cache, checking, running
+from . import building, cache, checking, running, serving
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -15,6 +15,7 @@ for command in (
     building.rebind,
     running.speak,
     running.generate,
+    serving.serve,
     checking.verify,
     checking.inspect,
     checking.diff,

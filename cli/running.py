@@ -1,14 +1,20 @@
 """`framekiln speak` and `framekiln generate`."""
 
+import pkgutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ..artifacts.errors import Error
-from .shared import AsJson, BundlePath, Device, note, numbers, print_json
+from .batch import run_file
+from .shared import AsJson, BundlePath, Device, load_model, note, numbers, print_json, read_text
 
+Source = Annotated[
+    Path | None, typer.Option("--input", "-i", help="A file with a request on each line, as text or JSON. Resumes.")
+]
 Seed = Annotated[int | None, typer.Option(help="Makes the draws repeatable. Default: a new one each time.")]
 Temperature = Annotated[str | None, typer.Option(metavar="T[,T...]", help="0 is argmax.")]
 TopK = Annotated[str | None, typer.Option(metavar="K[,K...]", help="0 is off.")]
@@ -37,8 +43,17 @@ _LISTS = ("temperature", "top_k", "top_p", "repetition_penalty", "presence_penal
 def speak(
     context: typer.Context,
     bundle: BundlePath,
-    text: Annotated[str, typer.Argument(metavar="TEXT", help="What to say, or - for standard input.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A .wav, .flac, .ogg or .mp3 file.")],
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .wav, .flac, .ogg or .mp3 file; - to pipe wav; a folder with --input."),
+    ],
+    text: Annotated[str | None, typer.Argument(metavar="TEXT", help="What to say, or - for standard input.")] = None,
+    source: Source = None,
+    ending: Annotated[str, typer.Option("--format", help="With --input: wav, flac, ogg or mp3.")] = "wav",
+    normalize: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Rewrites the text first, as to spell numbers out.")
+    ] = None,
+    show_text: Annotated[bool, typer.Option("--show-text", help="Print the chunks that will be spoken.")] = False,
     voice: VoicePath = None,
     transcript: Transcript = None,
     seed: Seed = None,
@@ -69,9 +84,28 @@ def speak(
     """Speak a text into a sound file. A sampling setting may list one value for each codebook."""
     from ..runtime.audio import sound_format
 
-    sound_format(output)
-    settings = _settings(context, "text", "output")
-    spoken = _load(bundle, device).speak(_text(text), **settings)
+    settings = _settings(context, "text", "source", "output", "ending", "show_text")
+    piped, words = str(output) == "-", _text(text, source)
+    sound_format(f"x.{ending}" if piped or source else output)
+    if piped and (source or n is not None or sys.stdout.isatty()):
+        raise Error("-o - pipes one text's audio to another program. For a terminal, --input or --n, name an output.")
+    if show_text and source:
+        raise Error("--show-text takes one TEXT. Leave out --input.")
+    model = load_model(bundle, device)
+    if source is not None:
+
+        def keep(name: str, audio: Any) -> dict[str, Any]:
+            audio.save(output / f"{name}.{ending}")
+            return {"file": f"{name}.{ending}", "seconds": audio.seconds, "finish_reason": audio.finish_reason}
+
+        run_file(model, source, output / f"results-{ending}.jsonl", settings, keep, audio=True)
+        return
+    for chunk in model.spoken_text(words, **settings) if show_text else ():
+        note(chunk)
+    if piped:
+        _pipe(model.stream(words, **settings))
+        return
+    spoken: Any = model.speak(words, **settings)
     for audio in [spoken] if n is None else spoken:
         path = output if n is None else output.with_stem(f"{output.stem}-{audio.candidate + 1}")
         audio.save(path)
@@ -84,7 +118,11 @@ def speak(
 def generate(
     context: typer.Context,
     bundle: BundlePath,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - for standard input.")],
+    prompt: Annotated[str | None, typer.Argument(metavar="PROMPT", help="The text, or - for standard input.")] = None,
+    source: Source = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="With --input: the JSON Lines to write.")
+    ] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The most tokens to generate.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it stands, with no chat template.")] = False,
@@ -116,15 +154,40 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Print a text model's answer, or a speech model's codes with one frame a line."""
-    settings = _settings(context, "prompt", "raw", "as_json") | ({"chat": False} if raw else {})
-    result = _load(bundle, device).generate(_text(prompt), **settings)
-    speech = result.codes is not None
+    settings = _settings(context, "prompt", "source", "output", "raw", "as_json") | ({"chat": False} if raw else {})
+    words = _text(prompt, source)
+    if (source is None) != (output is None):
+        raise Error("--input and -o go together. A single answer is printed.")
+    model = load_model(bundle, device)
+    if source is not None and output is not None:
+        run_file(model, source, output, settings, lambda _, result: _fields(result), audio=False)
+        return
+    result = model.generate(words, **settings)
     if as_json:
-        ids = {"codes": result.codes.tolist()} if speech else {"tokens": result.tokens.tolist(), "text": result.text}
-        print_json(ids | {"finish_reason": result.finish_reason})
+        print_json(_fields(result))
+    elif result.codes is not None:
+        print("\n".join(" ".join(map(str, frame)) for frame in result.codes.tolist()))
     else:
-        print("\n".join(" ".join(map(str, frame)) for frame in result.codes.tolist()) if speech else result.text)
-    _warn_if_cut(result.finish_reason, "--max-frames" if speech else "--max-tokens")
+        print(result.text)
+    _warn_if_cut(result.finish_reason, "--max-tokens" if result.codes is None else "--max-frames")
+
+
+def _fields(result: Any) -> dict[str, Any]:
+    ids = (
+        {"tokens": result.tokens.tolist(), "text": result.text}
+        if result.codes is None
+        else {"codes": result.codes.tolist()}
+    )
+    return ids | {"finish_reason": result.finish_reason}
+
+
+def _pipe(pieces: Iterable[Any]) -> None:
+    from ..runtime.audio import wav_stream
+
+    for piece, content in wav_stream(pieces):
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+        _warn_if_cut(piece.finish_reason, "--max-frames")
 
 
 def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
@@ -133,6 +196,11 @@ def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     settings = {name: value for name, value in context.params.items() if name not in skipped and value is not None}
     if voices := list(settings.pop("voice", ())):
         settings["voice"] = voices
+    if "normalize" in settings:
+        try:
+            settings["normalize"] = pkgutil.resolve_name(settings["normalize"])
+        except (ImportError, AttributeError, ValueError) as error:
+            raise Error(f"--normalize takes MODULE:FUNCTION of an installed module: {error}.") from error
     if "neutral_instruction" in settings:
         settings["neutral"] = {"instruction": settings.pop("neutral_instruction")}
     for name in settings.keys() & _LISTS:
@@ -141,26 +209,14 @@ def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     return settings
 
 
-def _load(bundle: str, device: str | None) -> Any:
-    from ..runtime.model import load
-
-    model = load(bundle, device)
-    if model.manifest.random_weights:
-        note("warning: this bundle has random weights, so its output is noise.")
-    return model
-
-
-def _text(argument: str) -> str:
-    if argument != "-":
-        return argument
-    data = sys.stdin.buffer.read()
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Error(f"Standard input is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").strip()
+def _text(argument: str | None, source: Path | None) -> str:
+    if (argument is None) == (source is None):
+        raise Error("Give either a text or --input FILE.")
+    return read_text(sys.stdin.buffer.read(), "Standard input").strip() if argument == "-" else argument or ""
 
 
 def _warn_if_cut(finish_reason: str | None, option: str) -> None:
+    if finish_reason == "repetition":
+        note("warning: the model fell into a loop, and was stopped. Try another --seed.")
     if finish_reason == "length":
         note(f"warning: the output was cut off by {option} or by the bundle's context, before the model stopped.")

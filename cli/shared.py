@@ -2,21 +2,42 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
 from ..artifacts.errors import Error
 
+if TYPE_CHECKING:
+    from ..runtime.model import Model
+
 BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder made by `framekiln build`, or a hub id.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
+Slots = Annotated[int | None, typer.Option(help="Requests under way at once. Default: the largest bucket.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def note(message: str) -> None:
     """Progress and warnings go to standard error, and results to standard output."""
     print(message, file=sys.stderr, flush=True)
+
+
+def load_model(bundle: str, device: str | None, slots: int | None = None) -> "Model":
+    from ..runtime.model import load
+
+    model = load(bundle, device, slots)
+    if model.manifest.random_weights:
+        note("warning: this bundle has random weights, so its output is noise.")
+    return model
+
+
+def read_text(data: bytes, name: str) -> str:
+    try:
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Error(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def print_json(value: object) -> None:

@@ -2,6 +2,8 @@
 
 import io
 import os
+import struct
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from ..artifacts.manifest import Codec
 
 _FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 _WRITE_BLOCK = 2**16  # libsndfile's Vorbis encoder overflows the stack on one long write
+_DENSEST = 8 * 96000  # samples a second, so that a small file cannot unpack into gigabytes
 _SILENCE = 1e-4  # -80 dBFS, about three steps of 16-bit audio
 
 
@@ -48,7 +51,16 @@ class Audio:
             draft.write_bytes(content.getbuffer())
 
 
-Clip = str | os.PathLike[str] | Audio | tuple[Tensor, int]
+Clip = str | os.PathLike[str] | io.BytesIO | Audio | tuple[Tensor, int]
+
+
+def wav_stream(pieces: Iterable[Audio]) -> Iterator[tuple[Audio, bytes]]:
+    """Each piece with its part of a 16-bit wav file. Its header gives the largest length, meaning unknown."""
+    for index, piece in enumerate(pieces):
+        channels, rate = len(piece.waveform), piece.sample_rate
+        layout = struct.pack("<IHHIIHH", 16, 1, channels, rate, 2 * channels * rate, 2 * channels, 16)
+        header = b"" if index else b"RIFF\xff\xff\xff\xffWAVEfmt " + layout + b"data\xff\xff\xff\xff"
+        yield piece, header + (piece.waveform.T.clamp(-1, 1) * 32767).round().short().numpy().tobytes()
 
 
 def sound_format(path: str | os.PathLike[str]) -> str:
@@ -66,6 +78,8 @@ def read_clip(clip: Clip, codec: Codec, most_frames: int, *, level: bool = False
     longest = (most_frames + 1) * codec.hop / codec.sample_rate
     if isinstance(clip, str | os.PathLike):
         name, (waveform, rate) = os.fspath(clip), _read_file(Path(clip), longest)
+    elif isinstance(clip, io.BytesIO):
+        name, (waveform, rate) = "The clip", _read_sound(io.BytesIO(clip.getvalue()), "the clip", longest)
     else:
         name, (waveform, rate) = "The clip", _from_memory(clip)
     if waveform.shape[1] >= longest * rate:
@@ -92,18 +106,25 @@ def read_clip(clip: Clip, codec: Codec, most_frames: int, *, level: bool = False
 
 
 def _read_file(path: Path, seconds: float) -> tuple[Tensor, int]:
+    try:
+        with path.open("rb") as raw:  # by descriptor, so that the content decides the format and not the file's name
+            return _read_sound(raw.fileno(), str(path), seconds)
+    except (OSError, ValueError) as error:
+        raise Error(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
+
+
+def _read_sound(source: int | io.BytesIO, name: str, seconds: float) -> tuple[Tensor, int]:
     """No more than a sample beyond `seconds` is read."""
     import soundfile
 
     try:
-        # By descriptor, so that the content decides the format and not the file's name.
-        with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
+        with soundfile.SoundFile(source, closefd=False) as file:
+            if file.samplerate * file.channels > _DENSEST:
+                raise Error(f"Cannot read {name}: it has too many channels or too high a rate. Export it as stereo.")
             samples = file.read(int(seconds * file.samplerate) + 1, dtype="float32", always_2d=True)
             return torch.from_numpy(samples).T, file.samplerate
     except soundfile.LibsndfileError as error:
-        raise Error(f"Cannot read {path} as audio: {error.error_string} Use wav, flac, mp3 or ogg.") from error
-    except OSError as error:
-        raise Error(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        raise Error(f"Cannot read {name} as audio: {error.error_string} Use wav, flac, mp3 or ogg.") from error
 
 
 def _from_memory(clip: object) -> tuple[Tensor, int]:
@@ -113,4 +134,4 @@ def _from_memory(clip: object) -> tuple[Tensor, int]:
         waveform = torch.atleast_2d(torch.as_tensor(clip[0]))
         if waveform.is_floating_point() and waveform.dim() == 2 and 1 <= len(waveform) <= 64:
             return waveform.detach().float().cpu(), check_count("A clip's sample rate", clip[1], 1)
-    raise Error("A clip is a path, an Audio, or a pair of a float waveform [channels, samples] and its sample rate.")
+    raise Error("A clip is a path, a BytesIO, an Audio, or a float waveform [channels, samples] and its sample rate.")

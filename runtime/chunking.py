@@ -4,7 +4,7 @@ Two things differ from upstream on purpose: a number is never cut, and punctuati
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 
 _SENTENCE_MARKS = ".!?;。！？；"
@@ -12,6 +12,8 @@ _CLAUSE_MARKS = ",;:，、；："
 _CLOSERS = "\"'”’)]}）】》」』"
 _CJK = re.compile("[\u4e00-\u9fff\u3400-\u4dbf\u3040-\u30ff\uac00-\ud7af]")
 _NUMBER = re.compile(r"(?:(?<![\w.])\.)?\d+(?:[.,:]\d+)*")
+_SENTENCE_END = re.compile(rf"[.!?]+[{re.escape(_CLOSERS)}]*\s|[。！？]+[{re.escape(_CLOSERS)}]*")
+_SHORTEST = 12  # bytes of letters and digits: about three words, or four Chinese characters
 _LOOK_BACK = 24  # characters in which a forced cut looks for a better place
 
 Count = Callable[[str], int]
@@ -41,6 +43,26 @@ def split_text(text: str, count: Count, budget: int) -> list[str]:
         else:
             chunks[-1] += ("" if _CJK.search(chunks[-1] + piece) else " ") + piece
     return chunks if len(chunks) > 1 else [text]
+
+
+def whole_sentences(pieces: Iterable[str]) -> Iterator[str]:
+    """Text that arrives piece by piece, as soon as a sentence of it is known to have ended. Short ones go together.
+
+    The cuts depend on the text alone, and not on how it was divided.
+    """
+    text = ""
+    for piece in pieces:
+        text += piece
+        while end := next((end for end in _SENTENCE_END.finditer(text) if _worth_saying(text[: end.end()])), None):
+            if not is_speakable(text[end.end() :]):
+                break
+            yield text[: end.end()].strip()
+            text = text[end.end() :]
+    yield text.strip()
+
+
+def _worth_saying(text: str) -> bool:
+    return sum(len(character.encode(errors="replace")) for character in text if character.isalnum()) >= _SHORTEST
 
 
 def _tidy(text: str) -> str:

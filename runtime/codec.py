@@ -36,6 +36,11 @@ class CodecRunner:
             pieces.append(self._chunks[size]().cpu().flatten())
         return torch.cat(pieces).view(-1, self.spec.channels).T.contiguous()
 
+    def silence(self, seconds: float, *, mono: object = False) -> Tensor:
+        return torch.zeros(
+            (1 if mono else self.spec.channels, round(seconds * self.spec.sample_rate)), dtype=torch.float32
+        )
+
     def encode(self, waveform: Tensor) -> Tensor:
         """[channels, samples] -> codes [whole frames, codebooks]."""
         codes = []

@@ -17,6 +17,13 @@ from .step import Step, Trace
 from .variants import Variants
 
 
+def not_finite() -> Error:
+    return Error(
+        "The model's logits became NaN or infinite. Run `framekiln verify` on the bundle; "
+        "if it is float16, rebuild it with --dtype bfloat16 or float32."
+    )
+
+
 @dataclass
 class Run:
     """A request in its slot; a guided one has a second, for the neutral branch."""
@@ -29,6 +36,11 @@ class Run:
     @property
     def position(self) -> int:
         return len(self.request.rows) - 1 + len(self.drawn)
+
+    @property
+    def length(self) -> int:
+        """The steps that gave output. The one that decides to stop gives no frame."""
+        return len(self.drawn) - (self.finish_reason == "stop")
 
     @property
     def remaining(self) -> int:
@@ -62,6 +74,9 @@ class Engine:
         self.state = State(executor.plan, slots, self._device)
         self._prefill = executor.routine("prefill", self.state) if prefill_chunk else None
         self.slots = Slots(self.decoder, slots, self._device)
+        calls = executor.plan.routines["prefill"] if prefill_chunk else []
+        self._prefilled = [name for call in calls for name in call.state.values()]
+        self.launched = 0  # row-steps so far
         self.free = list(reversed(range(slots)))
         self.capacity = min(slots, max(batches))  # rows that can advance together
         largest = min(size for size in batches if size >= self.capacity)
@@ -79,37 +94,50 @@ class Engine:
             self.slots.positions.zero_()
             self._replays[step, depth] = graphs.capture(partial(step, self.decoder.context, depth))
 
-    def acquire(self, count: int = 1) -> list[int]:
-        if count > max(self.variants.batches):
-            raise self.variants.too_few_rows("Guidance takes two rows of a batch", count)
-        if count > self.capacity:
+    def check_width(self, rows: int) -> None:
+        if rows > max(self.variants.batches):
+            raise self.variants.too_few_rows("Guidance takes two rows of a batch", rows)
+        if rows > self.capacity:
             raise Error("Guidance takes two rows of a batch. Load with two slots or more.")
-        if count > len(self.free):
-            raise Error("Every slot is held by an unfinished stream. Finish or close one, or load with more slots.")
+
+    def acquire(self, count: int = 1) -> list[int]:
         return [self.free.pop() for _ in range(count)]
 
     def release(self, slots: Sequence[int]) -> None:
         self.free += slots
 
     def admit(self, slots: Sequence[int], request: Request) -> Run:
-        """Prefill all but the last prompt row, which the first step takes like any other."""
+        """Prefill and start a request in one go."""
         for slot, rows in zip(slots, request.branches, strict=True):
-            self._run_prefill(slot, rows[:-1])
-            self.slots.fill(slot, request, rows)
-        return Run(request, slots)
+            for start in self.prefill_starts(rows):
+                self.prefill(slot, rows, start)
+        return self.start(Run(request, slots))
 
-    def _run_prefill(self, slot: int, rows: Tensor) -> None:
-        if self._prefill is None or self._prefill_chunk is None:
-            return
-        where = torch.tensor([slot], device=self._device)
-        for start in range(0, len(rows), self._prefill_chunk):
-            chunk = rows[start : start + self._prefill_chunk]
-            self._prefill(
-                rows=chunk.to(self._device, copy=True),
-                slots=where,
-                positions=torch.tensor([start], device=self._device),
-                span=torch.empty(start + len(chunk), dtype=torch.uint8, device=self._device),
-            )
+    def prefill_starts(self, rows: Tensor) -> range:
+        """Prefill takes all but the last prompt row, which the first step takes like any other."""
+        return range(0, len(rows) - 1, self._prefill_chunk) if self._prefill_chunk else range(0)
+
+    def prefill(self, slot: int, rows: Tensor, start: int) -> int:
+        """Take one chunk of a prompt. Returns its length."""
+        assert self._prefill is not None and self._prefill_chunk is not None
+        chunk = rows[:-1][start : start + self._prefill_chunk]
+        self._prefill(
+            rows=chunk.to(self._device, copy=True),
+            slots=torch.tensor([slot], device=self._device),
+            positions=torch.tensor([start], device=self._device),
+            span=torch.empty(start + len(chunk), dtype=torch.uint8, device=self._device),
+        )
+        return len(chunk)
+
+    def copy_prefill(self, source: int, slot: int, rows: int) -> None:
+        for cache in map(self.state.__getitem__, self._prefilled):
+            cache[slot, :, :rows].copy_(cache[source, :, :rows])
+
+    def start(self, run: Run) -> Run:
+        """Make a prefilled run ready to advance."""
+        for slot, rows in zip(run.slots, run.request.branches, strict=True):
+            self.slots.fill(slot, run.request, rows)
+        return run
 
     def advance(self, runs: Sequence[Run], steps: int) -> Trace:
         """Take up to `steps` steps of unfinished runs together. Returns the last step's trace, valid until the next.
@@ -137,6 +165,7 @@ class Engine:
 
     def _launch(self, step: Step, runs: Sequence[Run], steps: int) -> Trace:
         reach = max(len(rows) + len(run.drawn) for run in runs for rows in run.request.branches)
+        self.launched += steps * len(step.batch)
         depth = max(run.request.depth for run in runs)
         replay = self._replays[step, min(captured for captured in self._depths if captured >= depth)]
         for taken in range(steps):

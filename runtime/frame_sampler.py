@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..artifacts.errors import Error
-from .engine import Engine, Run
+from .engine import Engine, Run, not_finite
 from .intake import check_length, check_rows
-from .loops import not_finite
 from .settings import STOP, Settings
 
 

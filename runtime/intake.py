@@ -24,6 +24,7 @@ from .voice import Voice, is_saved_voice
 Encode = Callable[[Clip], Voice]
 PLAIN = "Speak in a plain, neutral voice."  # the neutral branch's instruction, unless the caller gives another
 _MOST_CANDIDATES = 1024
+_SPARE_FRAMES, _FRAMES_A_TOKEN = 125, 12  # 10 s, and about a second a token
 
 
 class Intake:
@@ -50,11 +51,19 @@ class Intake:
             rows = self._builder.rows(check_text("The text", prompt), given.get("system"), given.get("chat"))
             job = Job(settings, [[rows]])
         else:
-            job = self._speech_job(self._builder, check_text("The text", prompt), settings, encode)
+            job = self._speech_job(self._builder, _normalised(prompt, given.get("normalize")), settings, encode)
+            if given.get("max_frames") is None and not self._plan.decoder.suppress_stop:
+                job.budgets = [self._budget(text, settings) for text in job.texts]
         for branches in job.prompts:
             for rows in branches:
                 check_length(settings, rows)
         return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
+
+    def _budget(self, text: str, settings: Settings) -> int:
+        """The default limit on a chunk's frames: several times what saying it takes, for a model that never stops."""
+        asked = int(read_fields(settings.given).get("frames", 0))
+        ample = _SPARE_FRAMES + max(_FRAMES_A_TOKEN * len(self.tokenizer.encode(text)), 2 * asked, settings.min_steps)
+        return min(settings.max_steps, ample)
 
     def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, Any]) -> Job:
         if unused := [name for name in self._builder.settings if given.get(name) is not None]:
@@ -91,7 +100,17 @@ class Intake:
         if len(chunks) == 1:
             prompts = [_distinct(prompts[0])]
         pauses = [pause_after(chunk) for chunk in chunks[:-1]]
-        return Job(settings, prompts, prefix=base.prefix, pauses=pauses, in_voice=None if voices else branches)
+        in_voice = None if voices else branches
+        return Job(settings, prompts, prefix=base.prefix, texts=chunks, pauses=pauses, in_voice=in_voice)
+
+
+def _normalised(text: str, normalize: object) -> str:
+    check_text("The text", text)
+    if normalize is None:
+        return text
+    if not callable(normalize):
+        raise Error(f"normalize must be a function from text to text, not {normalize!r}.")
+    return check_text("What normalize gave", normalize(text))
 
 
 def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int) -> Callable[[Script], Tensor] | None:

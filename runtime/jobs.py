@@ -1,7 +1,7 @@
 """One output in the making: a request, or one for each chunk of a long text."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -13,27 +13,40 @@ from .slots import Request
 Branches = list[Tensor]  # a prompt's rows, and with guidance the neutral prompt's
 
 
+def gravest(reasons: Iterable[str | None]) -> str:
+    """The finish reason of a whole: whatever part of it failed, looped or was cut off, the caller hears of it."""
+    found = set(reasons)
+    return next((reason for reason in ("error", "repetition", "length") if reason in found), "stop")
+
+
 @dataclass
 class Job:
-    """Its driver appends each request's run to `runs`, and finishes it before taking the next."""
+    """The scheduler appends each request's run to `runs`. They start in order, and may end in any."""
 
     settings: Settings
     prompts: Sequence[Branches]
     candidate: int = 0
     prefix: Tensor | None = None  # codes that the audio continues
+    texts: Sequence[str] = ()  # what each run says
+    budgets: Sequence[int] = ()  # the most frames of each, where that is not the settings' limit
     pauses: Sequence[float] = ()  # seconds of silence after each run but the last
     in_voice: Callable[[int, Tensor], Branches] | None = None  # a later chunk's prompt, with the first as its voice
+    first_chunk: int = 0  # where it is part of a longer text, so that each chunk has draws of its own
     runs: list[Run] = field(default_factory=list)
+    _ended: int = 0  # the runs before this one have all ended
 
     @property
     def finish_reason(self) -> str | None:
-        """None until the end. A job that lost anything to a limit ends with `length`, whichever run it was."""
-        reasons = [run.finish_reason for run in self.runs]
-        if "error" in reasons:
-            return "error"
-        if len(reasons) < len(self.prompts) or None in reasons:
-            return None
-        return "length" if "length" in reasons else "stop"
+        """None until the end."""
+        while self._ended < len(self.runs) and self.runs[self._ended].finish_reason not in (None, "error"):
+            self._ended += 1
+        failed = any(run.finish_reason == "error" for run in self.runs[self._ended :])
+        return gravest(run.finish_reason for run in self.runs) if failed or self._ended == len(self.prompts) else None
+
+    @property
+    def may_start(self) -> bool:
+        """Whether the next request can be made yet."""
+        return not (self.in_voice and self.runs) or self.runs[0].finish_reason is not None
 
     @property
     def width(self) -> int:
@@ -43,14 +56,17 @@ class Job:
     def next_request(self) -> Request:
         chunk = len(self.runs)
         branches = self.prompts[chunk]
-        if chunk and self.in_voice is not None:
-            # The reference and its markers may have half of the room that the prompt leaves; new frames need the rest.
-            room = (self.settings.decoder.context - max(map(len, branches)) - 16) // 2
-            if len(reference := self.frames(self.runs[0])[: max(room, 0)]):
-                branches = self.in_voice(chunk, reference)
-        return self.settings.request(*branches, candidate=self.candidate, chunk=chunk)
+        if chunk and self.in_voice is not None and len(reference := self.reference(max(map(len, branches)))):
+            branches = self.in_voice(chunk, reference)
+        settings = replace(self.settings, max_steps=self.budgets[chunk]) if self.budgets else self.settings
+        return settings.request(*branches, candidate=self.candidate, chunk=self.first_chunk + chunk)
 
-    def frames(self, run: Run, start: int = 0) -> Tensor:
-        """A run's codes [frames, n_vq] from frame `start` on. The step that decides to stop gives no frame."""
-        depth, steps = self.settings.depth, run.drawn[start : len(run.drawn) - (run.finish_reason == "stop")]
-        return torch.tensor([codes[1:depth] for codes in steps], dtype=torch.int64).view(-1, depth - 1)
+    def reference(self, rows: int) -> Tensor:
+        """The first run's codes, as the voice of a prompt of so many rows."""
+        # The reference and its markers may have half of the room that the prompt leaves; new frames need the rest.
+        return self.frames(self.runs[0], 0, max(0, (self.settings.decoder.context - rows - 16) // 2))
+
+    def frames(self, run: Run, start: int = 0, count: int | None = None) -> Tensor:
+        """A run's codes [frames, n_vq] from frame `start` on."""
+        depth, end = self.settings.depth, run.length if count is None else min(run.length, start + count)
+        return torch.tensor([codes[1:depth] for codes in run.drawn[start:end]], dtype=torch.int64).view(-1, depth - 1)

@@ -1,10 +1,9 @@
 """The public face of a loaded bundle."""
 
 import os
-import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, overload
 
 import torch
@@ -14,17 +13,21 @@ from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from .audio import Audio, Clip, read_clip
 from .codec import CodecRunner
+from .dictation import speak_as_it_comes
 from .engine import Engine
 from .executor import Executor, State
 from .frame_sampler import FrameSampler
 from .intake import Intake, check_text, resolve_voices
 from .jobs import Job
 from .loader import choose_build, compiled_executor
-from .loops import not_finite, run_jobs, stream_jobs
+from .scheduler import Metrics, Scheduler
 from .settings import FRAME_PART_SETTINGS, Settings
-from .voice import Voice, check_codes
+from .tickets import Ticket
+from .turns import Turns, require_sound
+from .voice import RecentVoices, Voice, check_codes
 
 Voices = Voice | Clip | list[Voice | Clip] | None
+Item = str | Tensor | Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +58,7 @@ def load(
 
 
 class Model:
-    """Made by `load`. Threads may share it: their calls take turns."""
+    """Made by `load`. Threads may share it, and their requests then run in one batch."""
 
     def __init__(
         self,
@@ -71,13 +74,18 @@ class Model:
         variants = executor.variants
         slots = max(2, *variants.batches) if slots is None else check_count("slots", slots, 1, 4096)
         chunk = 512 if prefill_chunk is None else check_count("prefill_chunk", prefill_chunk, 1)
-        self._lock, self._graphed = threading.RLock(), graphs
+        self.slots, self._graphed, self._voices = slots, graphs, RecentVoices()
         self._intake = None if plan.prompt is None else Intake(bundle, plan.prompt, variants)
-        with self._turn():
+        with executor.active():
             pool = executor.graphs(graphs)
             self._engine = Engine(executor, pool, variants, slots, chunk if plan.decoder.backbone else None)
             state = State(plan, slots, self.device)
             self._codec = CodecRunner(executor, plan.codec, state, pool) if plan.codec else None
+        self._turn = Turns(executor, Scheduler(self._engine))
+
+    @property
+    def metrics(self) -> Metrics:
+        return self._turn.scheduler.metrics
 
     @property
     def resident_bytes(self) -> int:
@@ -97,23 +105,26 @@ class Model:
 
         With `n`, returns a list of that many candidates.
         """
-        candidates: dict[int, list[Audio]] = {}
-        with self._lock:
-            for piece in self.stream(text, voice, transcript, **settings):
-                candidates.setdefault(piece.candidate, []).append(piece)
-        whole = [
-            replace(pieces[-1], waveform=torch.cat([piece.waveform for piece in pieces], dim=1))
-            for _, pieces in sorted(candidates.items())
-        ]
-        return whole[0] if settings.get("n") is None else whole
+        tickets = self._tickets(text, {"voice": voice, "transcript": transcript, **settings}, audio=True)
+        self._turn.finish(tickets)
+        return self._result(tickets, settings.get("n"))
 
     def stream(
-        self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any
+        self, text: str | Iterable[str], voice: Voices = None, transcript: str | None = None, **settings: Any
     ) -> Generator[Audio, None, None]:
-        """What `speak` gives, piece by piece. The stream holds its slots until it ends or is closed."""
-        codec = self._need_codec()
-        jobs = self._jobs(check_text("The text", text), {"voice": voice, "transcript": transcript, **settings})
-        return self._in_turns(stream_jobs(self._engine, codec, jobs), len(jobs))
+        """What `speak` gives, piece by piece. Closing the stream cancels it.
+
+        `text` may itself arrive piece by piece, and is then spoken a sentence at a time.
+        """
+        settings |= {"voice": voice, "transcript": transcript}
+        if isinstance(text, str | bytes | Tensor) or not isinstance(text, Iterable):
+            return self._turn.pieces(self._tickets(text, settings, audio=True, streamed=True))
+        self._tickets("Checking the settings.", settings | {"normalize": None}, audio=True)
+        return speak_as_it_comes(text, settings, partial(self._tickets, audio=True, streamed=True), self._turn)
+
+    def spoken_text(self, text: str, **settings: Any) -> list[str]:
+        """The chunks that `speak` would say, after `normalize` and the cutting of long text."""
+        return list(self._jobs(check_text("The text", text), settings)[0].texts)
 
     @overload
     def generate(self, prompt: str | Tensor, *, n: int, **settings: Any) -> list[Output]: ...
@@ -121,25 +132,49 @@ class Model:
     def generate(self, prompt: str | Tensor, **settings: Any) -> Output: ...
     def generate(self, prompt: str | Tensor, **settings: Any) -> Any:
         """Codes or tokens for a text, or for an int64 tensor of prompt rows. With `n`, a list of candidates."""
-        outputs = self._generate(self._jobs(prompt, settings))
-        if any(output.finish_reason == "error" for output in outputs):
-            raise not_finite()
-        return outputs[0] if settings.get("n") is None else outputs
+        tickets = self._tickets(prompt, settings)
+        self._turn.finish(tickets)
+        return self._result(tickets, settings.get("n"))
 
-    def generate_many(self, prompts: Iterable[str | Tensor | Mapping[str, Any]], **settings: Any) -> list[Output]:
+    def generate_many(self, prompts: Iterable[Item], **settings: Any) -> list[Output]:
         """`generate` for each prompt, batched, in the order given. An item may be {"prompt": ..., **its settings}.
 
         A prompt's `n` candidates follow one another. A request whose logits are not finite ends alone, with `error`.
         """
-        if isinstance(prompts, str | Tensor | Mapping) or not isinstance(prompts, Iterable):
-            raise Error("generate_many takes a list of prompts. For a single one, call generate.")
-        if settings.get("voice") is not None and self._plan.decoder.frames:
-            settings["voice"] = resolve_voices(settings["voice"], None, self.encode_voice)  # encoded once for all
-        jobs = []
-        for item in prompts:
-            own = dict(item) if isinstance(item, Mapping) else {"prompt": item}
-            jobs += self._jobs(own.pop("prompt", None), settings | own)
-        return self._generate(jobs)
+        tickets = [ticket for item in self._items(prompts, settings) for ticket in self._tickets(*item)]
+        self._turn.finish(tickets)
+        return [self._output(ticket) for ticket in tickets]
+
+    def as_completed(
+        self, prompts: Iterable[Item], *, audio: bool = False, **settings: Any
+    ) -> Generator[tuple[int, Any], None, None]:
+        """`generate`, or with `audio` `speak`, for any number of prompts: (index, result) as each one ends.
+
+        Items are as for `generate_many`, and are read only as slots come free. A bad one's result is its `Error`.
+        """
+        items, open_ = enumerate(self._items(prompts, settings)), dict[int, tuple[list[Ticket], Any]]()
+        tickets: list[Ticket] = []
+        with self._turn.under_way(tickets):
+            while True:
+                while len(open_) < 2 * self.slots and (item := next(items, None)):
+                    index, (prompt, own) = item
+                    try:
+                        open_[index] = (self._tickets(prompt, own, audio=audio), own.get("n"))
+                    except Error as error:
+                        yield index, error
+                        continue
+                    tickets.extend(open_[index][0])
+                    for ticket in open_[index][0]:
+                        self._turn.scheduler.submit(ticket)
+                if not open_:
+                    return
+                self._turn.wait(lambda: any(ticket.done for ticket in tickets))
+                tickets[:] = [ticket for ticket in tickets if not ticket.done]
+                for index in [index for index, (own, _) in open_.items() if not set(own) & set(tickets)]:
+                    try:
+                        yield index, self._result(*open_.pop(index))
+                    except Error as error:
+                        yield index, error
 
     def frame_sampler(self, **settings: Any) -> FrameSampler:
         """A function from the backbone's hidden states to codes and stop flags. It captures graphs, so keep it."""
@@ -152,13 +187,13 @@ class Model:
         return FrameSampler(engine, checked, self._turn)
 
     def encode_voice(self, clip: Clip, transcript: str | None = None) -> Voice:
-        """Encode a reference clip once, for use in many calls."""
+        """Encode a reference clip, for use in many calls. A clip that was encoded lately is known by its samples."""
         codec = self._need_codec()
         if transcript is not None:
             check_text("The transcript", transcript)
         waveform = read_clip(clip, codec.spec, self._plan.decoder.context, level=codec.spec.levels_clips)
         with self._turn():
-            codes = codec.encode(waveform)
+            codes = self._voices.codes(waveform, codec.encode)
         return Voice(codes.clone(), transcript, codec.spec.fingerprint)
 
     def decode(self, codes: Tensor) -> Audio:
@@ -166,28 +201,14 @@ class Model:
         codec = self._need_codec()
         check_codes("The codes", codes, range(1, codec.spec.codebooks + 1), codec.spec.codebook_size)
         with self._turn():
+            while not self._engine.free:
+                self._turn.scheduler.round(urgent=True)
             slots = self._engine.acquire()
             try:
                 waveform = codec.decode(slots[0], 0, codes)
             finally:
                 self._engine.release(slots)
         return Audio(waveform.clone(), codec.spec.sample_rate)
-
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        """Tensors made within are inference tensors, which a caller could not change in place: hand out clones."""
-        with self._lock, self._executor.active():
-            yield
-
-    def _in_turns(self, pieces: Generator[Audio, None, None], unfinished: int) -> Generator[Audio, None, None]:
-        with closing(pieces):
-            while unfinished:
-                with self._turn():
-                    piece = next(pieces)
-                unfinished -= piece.finish_reason is not None
-                if not unfinished:
-                    pieces.close()  # frees the slots even if the caller never asks for more
-                yield replace(piece, waveform=piece.waveform.clone())
 
     def _need_codec(self) -> CodecRunner:
         if self._plan.decoder.frames is None:
@@ -201,16 +222,39 @@ class Model:
             raise Error("This bundle was built with --only frame and has no backbone. Use frame_sampler().")
         return self._intake.jobs(prompt, settings, self.encode_voice)
 
-    def _generate(self, jobs: list[Job]) -> list[Output]:
-        with self._turn():
-            run_jobs(self._engine, jobs)
-        return [self._output(job) for job in jobs]
+    def _items(self, prompts: Iterable[Item], settings: dict[str, Any]) -> Iterator[tuple[object, dict[str, Any]]]:
+        if isinstance(prompts, str | Tensor | Mapping) or not isinstance(prompts, Iterable):
+            raise Error("This takes a list of prompts. For a single one, call generate or speak.")
+        if settings.get("voice") is not None and self._plan.decoder.frames:
+            settings["voice"] = resolve_voices(settings["voice"], None, self.encode_voice)  # read once for all
+        for item in prompts:
+            own = dict(item) if isinstance(item, Mapping) else {"prompt": item}
+            yield own.pop("prompt", None), settings | own
 
-    def _output(self, job: Job) -> Output:
-        reason = job.finish_reason
+    def _tickets(
+        self, prompt: object, settings: Mapping[str, Any], *, audio: bool = False, streamed: bool = False
+    ) -> list[Ticket]:
+        """One for each candidate, checked and not yet submitted."""
+        codec = self._need_codec() if audio else None
+        jobs = self._jobs(check_text("The text", prompt) if audio else prompt, settings)
+        self._engine.check_width(max(map(len, jobs[0].prompts)))
+        return [Ticket(job, codec, streamed=streamed) for job in jobs]
+
+    def _result(self, tickets: list[Ticket], n: int | None) -> Any:
+        require_sound(tickets)
+        results = [_joined(ticket.pieces) if ticket.pieces else self._output(ticket) for ticket in tickets]
+        return results[0] if n is None else results
+
+    def _output(self, ticket: Ticket) -> Output:
+        job, reason = ticket.job, ticket.finish_reason
         assert reason is not None and self._intake is not None
         if self._plan.decoder.frames:
             return Output(reason, codes=torch.cat([job.frames(run) for run in job.runs]))
-        tokens = [token for (token,) in job.runs[0].drawn]
-        text = self._intake.tokenizer.decode(tokens[:-1] if reason == "stop" else tokens)
+        (run,) = job.runs
+        tokens = [token for (token,) in run.drawn]
+        text = self._intake.tokenizer.decode(tokens[: run.length])
         return Output(reason, tokens=torch.tensor(tokens, dtype=torch.int64), text=text)
+
+
+def _joined(pieces: Sequence[Audio]) -> Audio:
+    return replace(pieces[-1], waveform=torch.cat([piece.waveform for piece in pieces], dim=1))

@@ -52,7 +52,7 @@ def read_fields(given: Mapping[str, Any]) -> dict[str, str]:
 
 
 class SpeechPrompts(ABC):
-    settings: tuple[str, ...] = ("voice", "transcript", "max_text_tokens", *FIELDS)
+    settings: tuple[str, ...] = ("voice", "transcript", "max_text_tokens", "normalize", *FIELDS)
 
     def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
         assert decoder.frames is not None
@@ -100,7 +100,7 @@ class SpeechPrompts(ABC):
 class NanoPrompts(SpeechPrompts):
     """One reference at most, and every field left at None."""
 
-    settings = ("voice", "transcript", "max_text_tokens")
+    settings = ("voice", "transcript", "max_text_tokens", "normalize")
 
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
         if len(references) > 1:

@@ -1,6 +1,8 @@
 """An encoded reference clip, and its file."""
 
+import hashlib
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +51,20 @@ class Voice:
         check_codes("A voice's codes", self.codes, range(codebooks, 2**16), size)
         if not len(self.codes):
             raise Error("This voice has no frames. Encode a few seconds of speech.")
+
+
+class RecentVoices:
+    """The codes of the clips that one codec encoded last, by their samples: a name or a path could be reused."""
+
+    def __init__(self, most: int = 64) -> None:
+        self._most, self._codes = most, dict[bytes, Tensor]()
+
+    def codes(self, waveform: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
+        key = hashlib.sha256(waveform.contiguous().numpy().data).digest()
+        self._codes[key] = self._codes.pop(key) if key in self._codes else encode(waveform)
+        if len(self._codes) > self._most:
+            del self._codes[next(iter(self._codes))]
+        return self._codes[key]
 
 
 def check_codes(what: str, codes: object, columns: range, size: int) -> None:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import GREEDY, NANO, NANO_DATA, TEXT
+from support import GREEDY, NANO, NANO_DATA, TEXT, assert_within
 
 import framekiln
 from framekiln.runtime.executor import State
@@ -102,10 +102,8 @@ def test_streams_interleave_and_give_their_slots_back(nano):
     wanted = [nano.speak(text, **SHORT).waveform for text in (TEXT, "Bring bread.", "Sing.")]
     streams = [nano.stream(text, **SHORT) for text in (TEXT, "Bring bread.", "Sing.")]
     pieces = [[next(stream)] for stream in streams]
-    with pytest.raises(framekiln.Error, match="Every slot"):
-        nano.speak(TEXT)
     streams.pop().close()
-    assert torch.equal(nano.speak("Sing.", **SHORT).waveform, wanted[2])
+    assert_within(nano.speak("Sing.", **SHORT).waveform, wanted[2], 0)
     for _ in range(3):
         for own, stream in zip(pieces, streams, strict=False):
             own.append(next(stream))

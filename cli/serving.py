@@ -1,0 +1,63 @@
+"""`framekiln serve`."""
+
+import signal
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..artifacts.errors import Error
+from .shared import BundlePath, Device, Slots, load_model, note
+
+
+def serve(
+    bundle: BundlePath,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes any free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FRAMEKILN_API_KEY", help="The key that clients must send.")
+    ] = None,
+    voices: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Clips to offer; uploads are kept there.")
+    ] = None,
+    slots: Slots = None,
+    max_text: Annotated[int, typer.Option(help="Characters of a request's text.")] = 4096,
+    max_body: Annotated[int, typer.Option(help="Bytes of a request, with its clip.")] = 10 * 2**20,
+    max_queue: Annotated[int, typer.Option(help="Requests that may wait for a slot.")] = 64,
+    drain: Annotated[int, typer.Option(metavar="SECONDS", help="How long requests may go on after SIGTERM.")] = 30,
+    device: Device = None,
+) -> None:
+    """Serve OpenAI's speech API from a bundle."""
+    try:
+        import uvicorn
+
+        from ..runtime.server.app import create_app
+        from ..runtime.server.service import Limits
+    except ImportError as error:
+        raise Error(f"Serving needs {error.name}. Install framekiln's `serve` extra.") from error
+
+    limits = Limits(max_text, max_body, max_queue)
+    with _bound(host, port) as listener:
+        app = create_app(load_model(bundle, device, slots), voices=voices, api_key=api_key, limits=limits)
+        listener.listen(2048)
+        address = f"[{host}]" if ":" in host else host
+        print(f"Serving {bundle} at http://{address}:{listener.getsockname()[1]}", flush=True)
+        if api_key is None and listener.getsockname()[0] not in ("127.0.0.1", "::1"):
+            note("warning: anyone who can reach this address may use the server. Set --api-key.")
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then raises the signal again
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain)
+        uvicorn.Server(config).run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """A taken port is refused before the model loads. Nothing listens until it has."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, OverflowError, TypeError) as error:
+        listener.close()
+        raise Error(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
+    return listener

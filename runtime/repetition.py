@@ -1,0 +1,30 @@
+"""Exact loops: a model that repeats itself to the letter will never stop."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+EVERY = 16  # a run is looked at when its own length is a multiple of this, so its end never depends on other requests
+
+
+class LoopRule(NamedTuple):
+    """A loop is `copies` of one block. A block shorter than any of `periods` is found through a multiple of it."""
+
+    periods: range
+    copies: int
+
+    def end(self, drawn: Sequence[object], after: int) -> int | None:
+        """The first length beyond `after` at which the steps so far end in a loop."""
+        for end in range(after - after % EVERY + EVERY, len(drawn) + 1, EVERY):
+            for period in self.periods:
+                if (start := end - self.copies * period) < 0:
+                    break
+                if (
+                    drawn[end - 1] == drawn[end - 1 - period]
+                    and drawn[start : end - period] == drawn[start + period : end]
+                ):
+                    return end
+        return None
+
+
+FRAMES = LoopRule(range(25, 51), 3)  # 6 s at least
+TOKENS = LoopRule(range(128, 257), 8)

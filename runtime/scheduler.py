@@ -1,0 +1,194 @@
+"""The one scheduler, for frames and tokens alike. A single request is its simplest case."""
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from . import repetition
+from .engine import Engine, Run
+from .tickets import Ticket
+
+POLL = 8  # the most steps between looks at the device's output
+
+
+@dataclass
+class Metrics:
+    """Totals since the model was loaded. A row-step is one row of a batch for one step."""
+
+    useful_steps: int = 0  # row-steps that a request kept
+    scheduled_steps: int = 0  # row-steps that ran, spare rows and steps beyond a stop included
+    refills: int = 0  # slots given to a request
+    prefilled_rows: int = 0
+    reused_rows: int = 0  # prompt rows copied from another request's slot
+    finished: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(eq=False)
+class _Seat:
+    """A run in its slots."""
+
+    ticket: Ticket
+    chunk: int
+    run: Run
+    prefill: Iterator[None] | None = None  # takes one chunk of the prompt at a time, until the run may step
+
+
+class Scheduler:
+    """Any thread may `submit` and `cancel`. `round` is called by one at a time, within `executor.active()`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self.metrics = engine, Metrics()
+        self._loops = repetition.FRAMES if engine.decoder.frames else repetition.TOKENS
+        self._arriving: deque[Ticket] = deque()
+        self._cancelled: deque[Ticket] = deque()
+        self._waiting: list[Ticket] = []  # have chunks that are yet to start, in order of arrival
+        self._seats: list[_Seat] = []  # those that stepped longest ago come first
+
+    @property
+    def idle(self) -> bool:
+        return not (self._arriving or self._waiting or self._seats)
+
+    def submit(self, ticket: Ticket) -> None:
+        self._arriving.append(ticket)
+
+    def cancel(self, ticket: Ticket) -> None:
+        """Its slots are free from the next round."""
+        if not ticket.done:
+            self._cancelled.append(ticket)
+
+    def round(self, *, urgent: bool = False) -> bool:
+        """Drop what was cancelled, fill free slots, prefill, and advance one batch. Returns whether anything ran.
+
+        A stream that is far ahead of its listener rests, unless its slot is wanted or the round is `urgent`.
+        """
+        seated: set[Ticket] = set()
+        try:
+            self.tidy()
+            starved = self._seat_waiting()
+            seated = {seat.ticket for seat in self._seats}
+            prefilled = self._prefill()
+            ready = [seat for seat in self._seats if not seat.prefill and (urgent or starved or not seat.ticket.ahead)]
+            if ready:
+                self._advance(self._batch(ready))
+            return bool(ready) or prefilled
+        except BaseException as failure:  # an interrupt too: the slots' state is now anyone's guess
+            for ticket in seated | {seat.ticket for seat in self._seats}:
+                if ticket.done:
+                    continue
+                ticket.failure = failure
+                self._end(ticket, "error")
+            raise
+
+    def tidy(self) -> None:
+        """Take in what other threads have submitted and cancelled."""
+        cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]  # these have all arrived
+        while self._arriving:
+            self._waiting.append(self._arriving.popleft())
+        for ticket in cancelled:
+            if not ticket.done:
+                self._end(ticket, "cancelled")
+
+    def _next_in_line(self) -> Ticket | None:
+        """First come, first served, but a long text takes further slots only when no other request wants one."""
+        seated, further = {seat.ticket for seat in self._seats}, None
+        for ticket in (ticket for ticket in self._waiting if ticket.job.may_start):
+            if ticket not in seated:
+                return ticket
+            further = further or (None if ticket.streamed else ticket)
+        return further
+
+    def _seat_waiting(self) -> bool:
+        """Returns whether a request is left waiting for a slot."""
+        while ticket := self._next_in_line():
+            if ticket.job.width > len(self._engine.free):
+                return True
+            job = ticket.job
+            run = Run(job.next_request(), self._engine.acquire(job.width))
+            self._seats.append(_Seat(ticket, len(job.runs), run, self._prefilling(run)))
+            job.runs.append(run)
+            ticket.started()
+            self.metrics.refills += len(run.slots)
+            if len(job.runs) == len(job.prompts):
+                self._waiting.remove(ticket)
+        return False
+
+    def _prefill(self) -> bool:
+        """While anyone is listening, one chunk a round. Returns whether there was any to do."""
+        listening = any(seat.ticket.streamed and not seat.prefill for seat in self._seats)
+        pending = [seat for seat in self._seats if seat.prefill]
+        for seat in pending:
+            for _ in seat.prefill or ():
+                if listening:
+                    return True
+            seat.prefill = None
+            if listening or seat.ticket.streamed:
+                break
+        return bool(pending)
+
+    def _prefilling(self, run: Run) -> Iterator[None]:
+        """Yields between chunks."""
+        chunks = 0
+        for slot, rows in zip(run.slots, run.request.branches, strict=True):
+            if (source := self._holder(rows)) is not None:
+                self._engine.copy_prefill(source, slot, len(rows) - 1)
+                self.metrics.reused_rows += len(rows) - 1
+                continue
+            for start in self._engine.prefill_starts(rows):
+                if chunks:
+                    yield
+                chunks += 1
+                self.metrics.prefilled_rows += self._engine.prefill(slot, rows, start)
+        self._engine.start(run)
+
+    def _holder(self, rows: Tensor) -> int | None:
+        """The slot of a running request that has this very prompt."""
+        for run in (seat.run for seat in self._seats if not seat.prefill):
+            for slot, theirs in zip(run.slots, run.request.branches, strict=True):
+                if torch.equal(rows, theirs):
+                    return slot
+        return None
+
+    def _batch(self, ready: list[_Seat]) -> list[_Seat]:
+        """As many as fit one bucket and one sampling variant. With more slots than that, they take turns."""
+        ready.sort(key=lambda seat: bool(seat.run.drawn) or not seat.ticket.streamed)  # first audio comes first
+        batch, room, variants = [], self._engine.capacity, ready[0].run.request.variants
+        for seat in ready:
+            if len(seat.run.slots) <= room and variants & seat.run.request.variants:
+                batch.append(seat)
+                room, variants = room - len(seat.run.slots), variants & seat.run.request.variants
+        return batch
+
+    def _advance(self, batch: list[_Seat]) -> None:
+        runs, before = [seat.run for seat in batch], [len(seat.run.drawn) for seat in batch]
+        hurried = any(seat.prefill for seat in self._seats)
+        steps = 1 if hurried else min(POLL, *(seat.ticket.due(seat.chunk) or POLL for seat in batch))
+        launched = self._engine.launched
+        self._engine.advance(runs, steps)
+        self.metrics.scheduled_steps += self._engine.launched - launched
+        for seat, run, had in zip(batch, runs, before, strict=True):
+            if end := self._loops.end(run.drawn, max(had, seat.ticket.job.settings.min_steps)):
+                del run.drawn[end:]
+                run.finish_reason = "repetition"
+            self.metrics.useful_steps += (len(run.drawn) - had) * len(run.slots)
+            seat.ticket.decode(seat.chunk)
+            self._seats.remove(seat)
+            if run.finish_reason:
+                self._engine.release(run.slots)
+            else:
+                self._seats.append(seat)
+        for ticket in dict.fromkeys(seat.ticket for seat in batch):
+            ticket.hand_over()
+            if reason := ticket.job.finish_reason:
+                self._end(ticket, reason)
+
+    def _end(self, ticket: Ticket, reason: str) -> None:
+        for seat in [seat for seat in self._seats if seat.ticket is ticket]:
+            self._seats.remove(seat)
+            self._engine.release(seat.run.slots)
+        if len(ticket.job.runs) < len(ticket.job.prompts):
+            self._waiting.remove(ticket)
+        self.metrics.finished[reason] += 1
+        ticket.end(reason)

@@ -1,0 +1,91 @@
+"""Audio turned into the bytes of a response as it is made."""
+
+import io
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import av
+
+from ..audio import Audio
+
+
+class _Kind(NamedTuple):
+    media_type: str
+    container: str
+    codec: str
+    rate: int | None = None  # None: the model's own
+
+
+KINDS = {
+    "mp3": _Kind("audio/mpeg", "mp3", "libmp3lame"),
+    "opus": _Kind("audio/ogg", "ogg", "libopus", 48000),
+    "aac": _Kind("audio/aac", "adts", "aac"),
+    "flac": _Kind("audio/flac", "flac", "flac"),
+    "wav": _Kind("audio/wav", "wav", "pcm_s16le"),
+    "pcm": _Kind("audio/pcm", "s16le", "pcm_s16le", 24000),  # and mono: clients assume both
+}
+
+
+class _Pipe(io.BytesIO):
+    """What has been sent cannot be gone back to, so headers state no length."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+class Encoder:
+    """`feed` gives the next bytes. Unless `streamed`, it gives the whole file with the last piece."""
+
+    def __init__(self, name: str, speed: float, *, streamed: bool) -> None:
+        self._name, self._speed, self._streamed = name, speed, streamed
+        self._sink = _Pipe() if streamed else io.BytesIO()
+        self._stream: Any = None
+        self._samples = 0
+
+    def feed(self, piece: Audio) -> bytes:
+        layout = "mono" if len(piece.waveform) == 1 else "stereo"
+        if self._stream is None:
+            self._open(piece.sample_rate, layout)
+        if piece.waveform.numel():
+            frame = av.AudioFrame.from_ndarray(piece.waveform.clamp(-1, 1).contiguous().numpy(), "fltp", layout)
+            frame.sample_rate, frame.pts = piece.sample_rate, self._samples
+            self._samples += frame.samples
+            self._encode(frame)
+        if piece.finish_reason:
+            self._encode(None)
+            self._container.mux(self._stream.encode(None))
+            self._container.close()
+        elif not self._streamed:
+            return b""
+        content = self._sink.getvalue()
+        self._sink.seek(0)
+        self._sink.truncate()
+        return content
+
+    def _open(self, rate: int, layout: str) -> None:
+        kind = KINDS[self._name]
+        options = {"flush_packets": "1", "page_duration": "80000"}  # or Ogg holds a second back
+        self._container = av.open(self._sink, "w", kind.container, container_options=options)
+        rates = av.Codec(kind.codec, "w").audio_rates or [rate]
+        wanted = kind.rate or min(rates, key=lambda other: abs(other - rate))
+        self._stream = self._container.add_stream(kind.codec, wanted, layout="mono" if self._name == "pcm" else layout)
+        self._container.start_encoding()
+        self._graph = graph = av.filter.Graph()
+        source = graph.add_abuffer(format="fltp", sample_rate=rate, layout=layout, time_base=Fraction(1, rate))
+        # One filter changes the tempo by half at most.
+        tempos = [] if self._speed == 1 else [self._speed] if self._speed >= 0.5 else [self._speed**0.5] * 2
+        graph.link_nodes(source, *(graph.add("atempo", str(tempo)) for tempo in tempos), graph.add("abuffersink"))
+        graph.configure()
+
+    def _encode(self, frame: av.AudioFrame | None) -> None:
+        self._graph.push(frame)
+        for paced in self._paced():
+            self._container.mux(self._stream.encode(paced))
+
+    def _paced(self) -> Iterator[Any]:
+        while True:
+            try:
+                yield self._graph.pull()
+            except (BlockingIOError, EOFError):
+                return

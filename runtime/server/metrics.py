@@ -1,0 +1,41 @@
+"""What /metrics reports."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from ..model import Model
+
+_TOTALS = {
+    "useful_steps": "Steps of one batch row that a request kept.",
+    "scheduled_steps": "Steps of one batch row that ran.",
+    "refills": "Slots given to a request.",
+    "prefilled_rows": "Prompt rows computed.",
+    "reused_rows": "Prompt rows copied from another request.",
+}
+
+
+class Meters(Collector):
+    def __init__(self, model: Model, open_requests: Callable[[], int]) -> None:
+        self._model, self._registry = model, CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "framekiln", "registry": self._registry}
+        self.refused = Counter("refused", "Requests answered with an error.", ["status"], **own)
+        self.audio = Counter("audio_seconds", "Audio made.", **own)
+        self.first_audio = Histogram("first_audio_seconds", "From a request to its first audio.", **own)
+        Gauge("open_requests", "Requests under way or queued.", **own).set_function(open_requests)
+        self._registry.register(self)
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        metrics = self._model.metrics
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"framekiln_{name}", meaning, getattr(metrics, name))
+        finished = CounterMetricFamily("framekiln_finished", "Requests that ended.", labels=["reason"])
+        for reason, count in metrics.finished.copy().items():
+            finished.add_metric([reason], count)
+        yield finished
+
+    def text(self) -> bytes:
+        return generate_latest(self._registry)

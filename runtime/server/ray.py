@@ -1,0 +1,43 @@
+"""The same app as a Ray Serve deployment, with one replica a device."""
+
+import os
+from typing import Any
+
+from fastapi import FastAPI
+from ray import serve
+
+from ...artifacts.errors import Error, unknown
+from ..model import load
+from .app import create_app
+from .service import Limits
+
+_ARGUMENTS = ("bundle", "replicas", "device", "slots", "voices", "max_text", "max_body", "max_queue")
+
+
+class _Speech:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        model = load(arguments["bundle"], arguments.get("device"), arguments.get("slots"))
+        limits = Limits(**{name[4:]: value for name, value in arguments.items() if name.startswith("max_")})
+        key = os.environ.get("FRAMEKILN_API_KEY")
+        self._app = create_app(model, voices=arguments.get("voices"), api_key=key, limits=limits)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    def check_health(self) -> None:
+        """Ray replaces a replica that raises here."""
+        if failure := self._app.state.service.failure:
+            raise failure
+
+
+def application(arguments: dict[str, Any]) -> serve.Application:
+    """The `import_path` of a Serve config. Its deployment is called `speech`."""
+    if stray := [name for name in arguments if name not in _ARGUMENTS]:
+        raise unknown("argument", stray[0], _ARGUMENTS)
+    if "bundle" not in arguments:
+        raise Error("The application's args need a bundle: a folder that every node has, or a hub id.")
+    # Ray's own limit is kept out of the way, so that the app answers a full queue with 429.
+    options = {"max_ongoing_requests": 4096, "ray_actor_options": {"num_gpus": int(arguments.get("device") != "cpu")}}
+    return serve.deployment(name="speech", num_replicas=arguments.get("replicas", 1), **options)(
+        serve.ingress()(_Speech)
+    ).bind(arguments)  # type: ignore

@@ -1,0 +1,72 @@
+"""What clients send, and how they are refused."""
+
+import base64
+import binascii
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ...artifacts.errors import Error
+
+Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+_Number = float | list[float] | None
+
+
+class RefusalError(Error):
+    """An error with its HTTP status, and the field that it is about. Any other `Error` is a 400."""
+
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+
+class _VoiceId(BaseModel):
+    id: str
+
+
+class SpeechRequest(BaseModel):
+    """OpenAI's fields, then those that other servers of these models take. The model checks the settings' ranges."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    input: str
+    model: str | None = None  # clients name OpenAI's, so any will do
+    voice: str | _VoiceId | None = None
+    instructions: str | None = None
+    response_format: Format = "mp3"
+    speed: Annotated[float, Field(ge=0.25, le=4)] = 1.0
+    stream_format: Literal["audio", "sse"] = "audio"
+
+    stream: bool = True
+    ref_audio: str | None = None
+    ref_text: str | None = None
+    seed: int | None = None
+    language: str | None = None
+    duration: float | None = None
+    guidance: float | None = None
+    temperature: _Number = None
+    top_k: _Number = None
+    top_p: _Number = None
+    repetition_penalty: _Number = None
+    presence_penalty: _Number = None
+    stop_temperature: float | None = None
+    max_frames: int | None = None
+    min_frames: int | None = None
+    n_vq: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        """Under the library's names."""
+        ours = {"input", "model", "voice", "response_format", "speed", "stream_format", "stream", "ref_audio"}
+        names = {"instructions": "instruction", "ref_text": "transcript"}
+        given = self.model_dump(exclude=ours, exclude_none=True)
+        return {names.get(name, name): value for name, value in given.items() if value != ""}
+
+
+def read_data_url(url: str) -> bytes:
+    head, _, data = url.partition(",")
+    if not (head.startswith("data:") and head.endswith(";base64")):
+        raise Error("ref_audio must be a base64 data URL. This server fetches no URLs and opens no paths.")
+    try:
+        return base64.b64decode("".join(data.split()), validate=True)
+    except (binascii.Error, ValueError) as error:
+        raise Error(f"ref_audio is not valid base64: {error}.") from error

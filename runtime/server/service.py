@@ -1,0 +1,109 @@
+"""A model, with a thread that runs its scheduler so that no request has to."""
+
+import asyncio
+import io
+import logging
+import threading
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...artifacts.errors import Error, check_count
+from ..audio import Audio
+from ..model import Model
+from ..tickets import Ticket
+from ..turns import require_sound
+from .metrics import Meters
+from .requests import RefusalError, SpeechRequest, read_data_url
+from .voices import Voices
+
+_REST = 0.05  # seconds between rounds while every stream is far ahead of its listener
+
+
+@dataclass(frozen=True)
+class Limits:
+    text: int = 4096  # characters
+    body: int = 10 * 2**20  # bytes, which is what bounds a clip before it is decoded
+    queue: int = 64  # requests beyond the slots
+
+    def __post_init__(self) -> None:
+        for name, least in (("text", 1), ("body", 1), ("queue", 0)):
+            check_count(f"The limit on the {name}", getattr(self, name), least)
+
+
+class Service:
+    def __init__(self, model: Model, limits: Limits, voices: Path | None = None) -> None:
+        model.speak("Warming up.", min_frames=1, max_frames=1)  # refuses a bundle that cannot speak, too
+        self.model, self.limits, self.voices = model, limits, Voices(model, voices)
+        self.open = 0  # requests
+        self.failure: Exception | None = None  # of the last round that had work
+        self.meters = Meters(model, lambda: self.open)
+        self._scheduler, self._work, self._closed = model._turn.scheduler, threading.Event(), False
+        self._thread = threading.Thread(target=self._drive, name="framekiln-scheduler", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._work.set()
+        self._thread.join()
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """A place in the queue. Only the event loop's thread counts them."""
+        if self.open >= self.model.slots + self.limits.queue:
+            raise RefusalError(429, f"This server has {self.open} requests under way. Try again shortly.")
+        self.open += 1
+        try:
+            yield
+        finally:
+            self.open -= 1
+
+    def ticket(self, request: SpeechRequest) -> Ticket:
+        """Check a request, and encode its clip. This blocks."""
+        if len(request.input) > self.limits.text:
+            raise Error(
+                f"input has {len(request.input)} characters, and this server takes {self.limits.text}. Split it."
+            )
+        name = request.voice if isinstance(request.voice, str | None) else request.voice.id
+        voice = io.BytesIO(read_data_url(request.ref_audio)) if request.ref_audio else self.voices.get(name)
+        settings = request.settings() | {"voice": voice}
+        return self.model._tickets(request.input, settings, audio=True, streamed=request.stream)[0]
+
+    async def pieces(self, ticket: Ticket) -> AsyncGenerator[Audio, None]:
+        """Run a ticket. Closing this cancels it."""
+        loop, news = asyncio.get_running_loop(), asyncio.Event()
+
+        def notify() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(news.set)
+
+        ticket.notify = notify
+        self._scheduler.submit(ticket)
+        self._work.set()
+        try:
+            while not ticket.done or ticket.pieces:
+                if ticket.pieces:
+                    yield ticket.pieces.popleft()
+                else:
+                    await news.wait()
+                    news.clear()
+        finally:
+            self._scheduler.cancel(ticket)
+            self._work.set()
+        try:
+            require_sound([ticket])
+        except Error as error:
+            raise RefusalError(500, str(error)) from error
+
+    def _drive(self) -> None:
+        while not self._closed:
+            self._work.clear()
+            try:
+                ran = self.model._turn.round()
+                self.failure = None if ran else self.failure
+            except Exception as failure:  # its requests have been told
+                logging.getLogger("framekiln").exception("A round of the scheduler failed")
+                self.failure, ran = failure, False
+            if not ran:
+                self._work.wait(None if self._scheduler.idle else _REST)

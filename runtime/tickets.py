@@ -1,0 +1,103 @@
+"""A job's place in the scheduler, and the audio that it has made so far."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from .audio import Audio
+from .codec import CodecRunner
+from .engine import Run
+from .jobs import Job
+
+_MOST_UNREAD = 30.0  # seconds of audio
+
+
+@dataclass
+class _Tape:
+    """One run's audio that is not yet handed over."""
+
+    frames: int = 0  # decoded
+    waveforms: list[Tensor] = field(default_factory=list)
+
+
+class Ticket:
+    """Any thread may take from `pieces` and look at `done`. The rest is the scheduler's.
+
+    With no `codec` it makes no audio. A `streamed` job is being listened to, so its chunks go one after another.
+    """
+
+    def __init__(self, job: Job, codec: CodecRunner | None = None, *, streamed: bool = False) -> None:
+        self.job, self.streamed, self._codec = job, streamed, codec
+        self.pieces: deque[Audio] = deque()  # the last has the finish reason, and may have no samples
+        self.finish_reason: str | None = None
+        self.failure: BaseException | None = None  # what broke the scheduler's round, if that is how it ended
+        self.notify: Callable[[], None] = lambda: None  # called when there are new pieces, and at the end
+        self._tapes: list[_Tape] = []
+        self._playing = 0  # the run whose audio comes next
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def ahead(self) -> bool:
+        """Whether its listener has fallen so far behind that it may rest."""
+        return self.streamed and sum(piece.seconds for piece in self.pieces.copy()) > _MOST_UNREAD
+
+    def due(self, chunk: int) -> int | None:
+        """The steps that a run must still take for its next piece; None if nobody is waiting for that."""
+        if not self.streamed:
+            return None
+        tape = self._tapes[chunk]
+        return max(1, tape.frames + self._piece(tape) - len(self.job.runs[chunk].drawn))
+
+    def started(self) -> None:
+        self._tapes.append(_Tape())
+
+    def decode(self, chunk: int) -> None:
+        """Decode a run's new frames, while it still has its slot. Pieces are the same however it was scheduled."""
+        run, tape = self.job.runs[chunk], self._tapes[chunk]
+        if self._codec and run.finish_reason != "error":
+            while (left := run.length - tape.frames) >= (size := self._piece(tape)) or (left and run.finish_reason):
+                tape.waveforms.append(self._decode(self._codec, run, tape.frames, min(size, left)))
+                tape.frames += min(size, left)
+
+    def end(self, reason: str) -> None:
+        self.finish_reason = reason
+        self.notify()
+
+    def _piece(self, tape: _Tape) -> int:
+        """1, 2, 4, ... frames: each is ready before the last has played, at up to half of real time."""
+        assert self._codec is not None
+        return min(tape.frames + 1, self._codec.spec.max_chunk)
+
+    def _decode(self, codec: CodecRunner, run: Run, start: int, frames: int) -> Tensor:
+        job = self.job
+        if job.prefix is not None and not start:  # the new frames continue the clip, so the codec must have heard it
+            codec.decode(run.slots[0], 0, job.prefix)
+        lead = 0 if job.prefix is None else len(job.prefix)
+        waveform = codec.decode(run.slots[0], lead + start, job.frames(run, start, frames))
+        return waveform.mean(0, keepdim=True) if job.settings.given.get("mono") else waveform
+
+    def hand_over(self) -> None:
+        """Move the audio that is next in order to `pieces`."""
+        job, codec, waveforms = self.job, self._codec, list[Tensor]()
+        if codec is None or job.finish_reason == "error":
+            return
+        while self._playing < len(job.runs):
+            tape = self._tapes[self._playing]
+            waveforms, tape.waveforms = waveforms + tape.waveforms, []
+            if not job.runs[self._playing].finish_reason:
+                break
+            if self._playing < len(job.pauses):
+                waveforms.append(codec.silence(job.pauses[self._playing], mono=job.settings.given.get("mono")))
+            self._playing += 1
+        if job.finish_reason and not waveforms:
+            waveforms.append(codec.silence(0, mono=job.settings.given.get("mono")))
+        for count, waveform in enumerate(waveforms, start=1):
+            reason = job.finish_reason if count == len(waveforms) else None
+            self.pieces.append(Audio(waveform, codec.spec.sample_rate, reason, job.candidate))
+        if waveforms:
+            self.notify()

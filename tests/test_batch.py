@@ -1,0 +1,91 @@
+"""Files of requests, and audio through a pipe."""
+
+import io
+import json
+import shutil
+
+import pytest
+import soundfile
+import torch
+from support import NANO, TEXT, assert_within
+
+import framekiln
+from framekiln.cli.main import main
+
+OPTIONS = ("--seed", 1, "--min-frames", 3, "--max-frames", 3)
+SETTINGS = {"seed": 1, "min_frames": 3, "max_frames": 3}
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_holds(file, audio):
+    assert_within(torch.from_numpy(soundfile.read(file, dtype="float32")[0]).T, audio.waveform.clamp(-1, 1), 1e-4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_plain_lines_with_a_bad_one(run, cpu_bundle, cpu_nano, tmp_path, encoding):
+    (tmp_path / "in.txt").write_text(f"{TEXT}\n\n...\nBring bread.\n", encoding=encoding, newline="\r\n")
+    printed = run("speak", cpu_bundle, "--input", tmp_path / "in.txt", "-o", tmp_path / "out", *OPTIONS, status=2)
+    assert all(words in printed.err for words in ("line 3: The text has nothing to say", "1 of 3 lines failed"))
+    found = records(tmp_path / "out" / "results-wav.jsonl")
+    assert [record.get("file") for record in found] == ["000001.wav", None, "000004.wav"]
+    assert_holds(tmp_path / "out" / "000001.wav", cpu_nano.speak(TEXT, **SETTINGS))
+
+
+def test_json_lines(run, cpu_bundle, cpu_nano, tmp_path):
+    shutil.copy(NANO / "reference.wav", tmp_path / "anna.wav")
+    good = {"id": "grüße", "text": TEXT, "voice": "anna.wav", "seed": 7}
+    bad = ["{", "[]", '{"text": 5}', '{"text": "A", "id": "../x"}', '{"text": "A", "sead": 1}', json.dumps(good)]
+    (tmp_path / "in.jsonl").write_text("\n".join([json.dumps(good), *bad]))
+    run(
+        "speak", cpu_bundle, "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out", "--format", "flac", *OPTIONS, status=2
+    )
+    assert ["error" in record for record in records(tmp_path / "out" / "results-flac.jsonl")] == [False] + [True] * 6
+    assert_holds(tmp_path / "out" / "grüße.flac", cpu_nano.speak(TEXT, tmp_path / "anna.wav", **SETTINGS | {"seed": 7}))
+
+
+def test_resuming(run, cpu_bundle, tmp_path, monkeypatch):
+    lines, out, saved, save = [f"Line {n}." for n in range(9)], tmp_path / "out", [], framekiln.Audio.save
+    command = ("speak", cpu_bundle, "-i", tmp_path / "in.txt", "-o", out, *OPTIONS)
+
+    def save_five(audio, path):
+        if len(saved) == 5:
+            raise KeyboardInterrupt
+        saved.append(save(audio, path))
+
+    (tmp_path / "in.txt").write_text("\n".join(lines))
+    with monkeypatch.context() as patch:
+        patch.setattr(framekiln.Audio, "save", save_five)
+        run(*command, status=130)
+    with (out / "results-wav.jsonl").open("a") as file:
+        file.write('{"id": "000006", "li')
+    assert run(*command).out.startswith("4 done, 5 done before")
+    (out / "000002.wav").unlink()
+    (tmp_path / "in.txt").write_text("\n".join([*lines[:8], "Changed."]))
+    assert run(*command).out.startswith("2 done, 7 done before")
+    assert run(*command, "--top-k", 3).out.startswith("9 done, 0 done before")
+    assert [record["line"] for record in records(out / "results-wav.jsonl")] == list(range(1, 10))
+
+
+def test_generating_keeps_the_order_and_overwrites_no_other_file(run, text_bundle, tmp_path):
+    counts = (9, 1, 5)
+    (tmp_path / "in").write_text("".join(json.dumps({"prompt": "Hello", "max_tokens": n}) + "\n" for n in counts))
+    run("generate", text_bundle, "-i", tmp_path / "in", "-o", tmp_path / "out.jsonl")
+    wanted = framekiln.load(text_bundle).generate("Hello", max_tokens=9).tokens.tolist()
+    assert [record["tokens"] for record in records(tmp_path / "out.jsonl")] == [wanted[:n] for n in counts]
+    for content in ("notes", '{"id": "a", "text": "mine"}', '{"id": "a", "text": "mine"}\n'):
+        (tmp_path / "other").write_text(content)
+        assert (
+            "does not hold"
+            in run("generate", text_bundle, "-i", tmp_path / "in", "-o", tmp_path / "other", status=2).err
+        )
+        assert (tmp_path / "other").read_text() == content
+    assert "either a text or" in run("generate", text_bundle, status=2).err
+
+
+def test_piping(cpu_bundle, cpu_nano, capsysbinary):
+    with pytest.raises(SystemExit, match="0"):
+        main([str(word) for word in ("speak", cpu_bundle, TEXT, "-o", "-", *OPTIONS)])
+    assert_holds(io.BytesIO(capsysbinary.readouterr().out), cpu_nano.speak(TEXT, **SETTINGS))
