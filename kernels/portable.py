@@ -41,7 +41,9 @@ class DeferredWrites:
         (_, _, entries), new = self._writes[cache]
         old, new = attention.gather(cache, slots, span), new.float().transpose(1, 2)
         if isinstance(new.shape[2], int) and new.shape[2] == 1:
-            return torch.where(torch.arange(span, device=old.device)[:, None] == entries[:, None], new, old)
+            # A step. What lies beyond it may be NaN, which fused attention would not keep out.
+            held, entry = torch.arange(span, device=old.device)[:, None], entries[:, None]
+            return torch.where(held < entry, old, new)
         return old.scatter(2, entries[:, None].expand(new.shape), new)
 
 

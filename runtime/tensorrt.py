@@ -45,14 +45,19 @@ class EngineRunner(PortableRunner):
     def __init__(self, path: Path, program: Program, device: torch.device, cache: bytes | None) -> None:
         trt = library()
         self._name, self._device, self._graphed = path.name, device, program.batched
+        self._contexts: dict[object, Any] = {}
         with torch.cuda.device(device):
             self._runtime = trt.Runtime(logger())
             self._engine = self._checked("load", self._runtime.deserialize_cuda_engine(path.read_bytes()))
             self._config: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
             self._cache = self._set_up_jit(trt, cache) if is_rtx() else None
-        self._contexts: dict[object, Any] = {}
-        super().__init__(program, (name for name in self._engine if name in program.inputs))
+        names = map(self._engine.get_tensor_name, range(self._engine.num_io_tensors))
+        super().__init__(program, (name for name in names if name in program.inputs))
         self._dtypes = [_DTYPES[self._engine.get_tensor_dtype(name).name] for name in self._outputs]
+
+    def __del__(self) -> None:
+        for name in ("_contexts", "_config", "_cache", "_engine", "_runtime"):  # each may use those after it
+            self.__dict__.pop(name, None)
 
     def cache(self) -> bytes | None:
         """The kernels that TensorRT-RTX has compiled for this GPU so far. With them, a load takes no compiling."""
