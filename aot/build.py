@@ -104,14 +104,16 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
         written.result()
         rivals = [build for builds in placed.values() for build in builds]
         unchecked = assembly.bundle(new_manifest(prepared, rivals, random_weights=order.random_weights)).manifest
-        if verdict := recall(facts := verdict_facts(unchecked)):
+        facts, measured = verdict_facts(unchecked), len(rivals) > len(placed)
+        if not measured and (verdict := recall(facts)):  # timings are taken afresh
             assembly.finish_as_before(unchecked, verdict)
             return
         exact = partial(read, replace(order.options, quantize=None, codec="none")) if order.options.quantize else None
         manifest = structs.replace(unchecked, builds=_chosen(assembly, unchecked, placed, report))
         manifest = assembly.finish(manifest, dict(enumerate(placed)), exact)
-        added = {name: (root / name).read_bytes() for name in manifest.files.keys() - unchecked.files.keys()}
-        remember(facts, Verdict(manifest.builds, added))
+        if not measured:
+            added = {name: (root / name).read_bytes() for name in manifest.files.keys() - unchecked.files.keys()}
+            remember(facts, Verdict(manifest.builds, added))
 
 
 def _extend(order: Order, report: Progress, jobs: int | None) -> None:

@@ -7,6 +7,7 @@ import torch
 from msgspec import structs
 from torch import Tensor
 
+from ..artifacts.errors import Error
 from ..artifacts.manifest import Build, Manifest
 from ..runtime.executor import Runner
 from ..runtime.graphs import Graphs
@@ -14,7 +15,7 @@ from ..runtime.loader import load_programs
 from .assembly import Assembly
 from .bench import median_ms
 from .compiling import Progress, with_artifacts
-from .verify import describe, require_passed
+from .verify import require_passed
 
 _CALLS = 48  # of each program: enough to pass through more weights than a processor's cache holds
 _SECONDS = 0.3
@@ -26,17 +27,19 @@ def fastest(
 ) -> Build:
     """Each rival that passes its checks is timed on the same calls: the first that the checks made of each program."""
     bundle, calls = assembly.bundle(structs.replace(manifest, builds=list(rivals))), Calls()
-    passed, weight, failed = [], None, []
+    passed, weight = [], None
     for build in rivals:
-        programs = load_programs(bundle, build, device)
-        recording = {name: partial(_record, calls.setdefault(name, []), run) for name, run in programs.items()}
-        executor, checks = assembly.try_out(bundle, build, device, recording, weight)
-        weight = executor.weight
-        if failed := [check for check in checks if not check.passed]:
-            report(f"Passing over {' with '.join(build.backends)}: {describe(failed[0])}")
-        else:
+        try:
+            programs = load_programs(bundle, build, device)
+            recording = {name: partial(_record, calls.setdefault(name, []), run) for name, run in programs.items()}
+            executor, checks = assembly.try_out(bundle, build, device, recording, weight)
+            weight = executor.weight
+            require_passed(checks, "Please report this.")
             passed.append((build, programs))
-    require_passed([] if passed else failed, "No bundle was written.")
+        except Error as error:
+            if not passed and build is rivals[-1]:
+                raise
+            report(f"Passing over {' with '.join(build.backends)}. {error}")
     report("Timing each program")
     timings: dict[str, dict[str, float]] = {name: {} for name in calls}
     with executor.active():

@@ -1,5 +1,6 @@
 """`framekiln speak` and `framekiln generate`."""
 
+import os
 import pkgutil
 import sys
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ..artifacts.errors import Error
-from .batch import run_file
+from .batch import fields_of, generate_file, speak_file
 from .shared import AsJson, BundlePath, Device, load_model, note, numbers, print_json, read_text
 
 Source = Annotated[
@@ -49,7 +50,9 @@ def speak(
     ],
     text: Annotated[str | None, typer.Argument(metavar="TEXT", help="What to say, or - for standard input.")] = None,
     source: Source = None,
-    ending: Annotated[str, typer.Option("--format", help="With --input: wav, flac, ogg or mp3.")] = "wav",
+    ending: Annotated[
+        str | None, typer.Option("--format", help="With --input: wav (default), flac, ogg or mp3.")
+    ] = None,
     normalize: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="Rewrites the text first, as to spell numbers out.")
     ] = None,
@@ -86,19 +89,14 @@ def speak(
 
     settings = _settings(context, "text", "source", "output", "ending", "show_text")
     piped, words = str(output) == "-", _text(text, source)
-    sound_format(f"x.{ending}" if piped or source else output)
+    sound_format(f"x.{ending or 'wav'}" if piped or source else output)
     if piped and (source or n is not None or sys.stdout.isatty()):
         raise Error("-o - pipes one text's audio to another program. For a terminal, --input or --n, name an output.")
-    if show_text and source:
-        raise Error("--show-text takes one TEXT. Leave out --input.")
+    if show_text if source else ending:
+        raise Error("--show-text goes with a TEXT, and --format with --input. Leave it out.")
     model = load_model(bundle, device)
     if source is not None:
-
-        def keep(name: str, audio: Any) -> dict[str, Any]:
-            audio.save(output / f"{name}.{ending}")
-            return {"file": f"{name}.{ending}", "seconds": audio.seconds, "finish_reason": audio.finish_reason}
-
-        run_file(model, source, output / f"results-{ending}.jsonl", settings, keep, audio=True)
+        speak_file(model, source, output, ending or "wav", settings)
         return
     for chunk in model.spoken_text(words, **settings) if show_text else ():
         note(chunk)
@@ -156,15 +154,15 @@ def generate(
     """Print a text model's answer, or a speech model's codes with one frame a line."""
     settings = _settings(context, "prompt", "source", "output", "raw", "as_json") | ({"chat": False} if raw else {})
     words = _text(prompt, source)
-    if (source is None) != (output is None):
-        raise Error("--input and -o go together. A single answer is printed.")
+    if (source is None) != (output is None) or str(output) == "-":
+        raise Error("--input and -o FILE go together. A single answer is printed.")
     model = load_model(bundle, device)
     if source is not None and output is not None:
-        run_file(model, source, output, settings, lambda _, result: _fields(result), audio=False)
+        generate_file(model, source, output, settings)
         return
     result = model.generate(words, **settings)
     if as_json:
-        print_json(_fields(result))
+        print_json(fields_of(result))
     elif result.codes is not None:
         print("\n".join(" ".join(map(str, frame)) for frame in result.codes.tolist()))
     else:
@@ -172,21 +170,16 @@ def generate(
     _warn_if_cut(result.finish_reason, "--max-tokens" if result.codes is None else "--max-frames")
 
 
-def _fields(result: Any) -> dict[str, Any]:
-    ids = (
-        {"tokens": result.tokens.tolist(), "text": result.text}
-        if result.codes is None
-        else {"codes": result.codes.tolist()}
-    )
-    return ids | {"finish_reason": result.finish_reason}
-
-
 def _pipe(pieces: Iterable[Any]) -> None:
     from ..runtime.audio import wav_stream
 
     for piece, content in wav_stream(pieces):
-        sys.stdout.buffer.write(content)
-        sys.stdout.buffer.flush()
+        try:
+            sys.stdout.buffer.write(content)
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:  # the reader has had enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return
         _warn_if_cut(piece.finish_reason, "--max-frames")
 
 

@@ -41,7 +41,10 @@ def serve(
     limits = Limits(max_text, max_body, max_queue)
     with _bound(host, port) as listener:
         app = create_app(load_model(bundle, device, slots), voices=voices, api_key=api_key, limits=limits)
-        listener.listen(2048)
+        try:
+            listener.listen(2048)
+        except OSError as error:
+            raise Error(f"Port {port} was taken while the model loaded. Choose another --port.") from error
         address = f"[{host}]" if ":" in host else host
         print(f"Serving {bundle} at http://{address}:{listener.getsockname()[1]}", flush=True)
         if api_key is None and listener.getsockname()[0] not in ("127.0.0.1", "::1"):

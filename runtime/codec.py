@@ -41,17 +41,15 @@ class CodecRunner:
             (1 if mono else self.spec.channels, round(seconds * self.spec.sample_rate)), dtype=torch.float32
         )
 
-    def encode(self, waveform: Tensor) -> Tensor:
-        """[channels, samples] -> codes [whole frames, codebooks]."""
-        codes = []
+    def encode(self, waveform: Tensor) -> Iterator[Tensor]:
+        """[channels, samples] -> codes [whole frames, codebooks], a chunk at a time."""
         for x in self.latents(waveform):
             columns = []
             for quantize in self._encoder[1]:
                 values = quantize(x=x)
                 x = values["x"]
                 columns.append(values["code"])
-            codes.append(torch.stack(columns, dim=1))
-        return torch.cat(codes).cpu()
+            yield torch.stack(columns, dim=1).cpu()
 
     def latents(self, waveform: Tensor) -> Iterator[Tensor]:
         """The encoder's output before the quantiser, [frames, width] a chunk."""

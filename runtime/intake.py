@@ -110,7 +110,11 @@ def _normalised(text: str, normalize: object) -> str:
         return text
     if not callable(normalize):
         raise Error(f"normalize must be a function from text to text, not {normalize!r}.")
-    return check_text("What normalize gave", normalize(text))
+    try:
+        rewritten = normalize(text)
+    except Exception as error:  # the caller's own code, which must not stop the other requests of a batch
+        raise Error(f"normalize failed on this text: {error!r}.") from error
+    return check_text("What normalize gave", rewritten)
 
 
 def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int) -> Callable[[Script], Tensor] | None:

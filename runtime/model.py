@@ -1,6 +1,7 @@
 """The public face of a loaded bundle."""
 
 import os
+import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -75,6 +76,7 @@ class Model:
         slots = max(2, *variants.batches) if slots is None else check_count("slots", slots, 1, 4096)
         chunk = 512 if prefill_chunk is None else check_count("prefill_chunk", prefill_chunk, 1)
         self.slots, self._graphed, self._voices = slots, graphs, RecentVoices()
+        self._encoding = threading.Lock()  # the encoder has one state, and takes many turns for a clip
         self._intake = None if plan.prompt is None else Intake(bundle, plan.prompt, variants)
         with executor.active():
             pool = executor.graphs(graphs)
@@ -119,8 +121,12 @@ class Model:
         settings |= {"voice": voice, "transcript": transcript}
         if isinstance(text, str | bytes | Tensor) or not isinstance(text, Iterable):
             return self._turn.pieces(self._tickets(text, settings, audio=True, streamed=True))
-        self._tickets("Checking the settings.", settings | {"normalize": None}, audio=True)
+        self.check_settings(audio=True, **settings)
         return speak_as_it_comes(text, settings, partial(self._tickets, audio=True, streamed=True), self._turn)
+
+    def check_settings(self, *, audio: bool = False, **settings: Any) -> None:
+        """Refuse now what `generate`, or with `audio` `speak`, would refuse of any text."""
+        self._tickets("A", {name: value for name, value in settings.items() if name != "normalize"}, audio=audio)
 
     def spoken_text(self, text: str, **settings: Any) -> list[str]:
         """The chunks that `speak` would say, after `normalize` and the cutting of long text."""
@@ -192,8 +198,10 @@ class Model:
         if transcript is not None:
             check_text("The transcript", transcript)
         waveform = read_clip(clip, codec.spec, self._plan.decoder.context, level=codec.spec.levels_clips)
-        with self._turn():
-            codes = self._voices.codes(waveform, codec.encode)
+        with self._encoding:
+            codes = self._voices.codes(
+                waveform, lambda samples: torch.cat(list(self._turn.each(codec.encode(samples))))
+            )
         return Voice(codes.clone(), transcript, codec.spec.fingerprint)
 
     def decode(self, codes: Tensor) -> Audio:
@@ -226,7 +234,8 @@ class Model:
         if isinstance(prompts, str | Tensor | Mapping) or not isinstance(prompts, Iterable):
             raise Error("This takes a list of prompts. For a single one, call generate or speak.")
         if settings.get("voice") is not None and self._plan.decoder.frames:
-            settings["voice"] = resolve_voices(settings["voice"], None, self.encode_voice)  # read once for all
+            # Read once for all. The transcript goes with it, and so not with an item's own voice.
+            settings["voice"] = resolve_voices(settings["voice"], settings.pop("transcript", None), self.encode_voice)
         for item in prompts:
             own = dict(item) if isinstance(item, Mapping) else {"prompt": item}
             yield own.pop("prompt", None), settings | own

@@ -62,7 +62,8 @@ class Scheduler:
     def round(self, *, urgent: bool = False) -> bool:
         """Drop what was cancelled, fill free slots, prefill, and advance one batch. Returns whether anything ran.
 
-        A stream that is far ahead of its listener rests, unless its slot is wanted or the round is `urgent`.
+        A stream that is far ahead of its listener rests. If its slot is wanted or the round is `urgent`, it first ends
+        the chunk that it is in.
         """
         seated: set[Ticket] = set()
         try:
@@ -94,7 +95,7 @@ class Scheduler:
     def _next_in_line(self) -> Ticket | None:
         """First come, first served, but a long text takes further slots only when no other request wants one."""
         seated, further = {seat.ticket for seat in self._seats}, None
-        for ticket in (ticket for ticket in self._waiting if ticket.job.may_start):
+        for ticket in (ticket for ticket in self._waiting if ticket.job.may_start and not ticket.ahead):
             if ticket not in seated:
                 return ticket
             further = further or (None if ticket.streamed else ticket)

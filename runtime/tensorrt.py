@@ -90,7 +90,7 @@ class EngineRunner(PortableRunner):
             tensors[name] = torch.empty(tuple(context.get_tensor_shape(name)), dtype=dtype, device=self._device)
         for name, tensor in tensors.items():
             self._checked(f"bind {name} of", context.set_tensor_address(name, tensor.data_ptr()))
-        size = context.update_device_memory_size_for_shapes()
+        size = self._engine.device_memory_size_v2  # for the largest shapes: TensorRT-RTX cannot say it for these
         scratch = torch.empty(max(size, 1), dtype=torch.uint8, device=self._device)
         context.set_device_memory(scratch.data_ptr(), size)
         self._checked("run", context.execute_async_v3(torch.cuda.current_stream().cuda_stream))

@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from torch import Tensor
+
 from ..artifacts.errors import Error
 from .audio import Audio
 from .engine import not_finite
@@ -28,6 +30,15 @@ class Turns:
                 yield
         finally:
             self._lock.release()
+
+    def each(self, work: Iterator[Tensor]) -> Iterator[Tensor]:
+        """Take a turn for each item, so that streams go on in between."""
+        while True:
+            with self():
+                item = next(work, None)
+            if item is None:
+                return
+            yield item
 
     def round(self) -> bool:
         with self():

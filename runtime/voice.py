@@ -82,5 +82,5 @@ def is_saved_voice(path: str | os.PathLike[str]) -> bool:
     try:
         with Path(path).open("rb") as file:
             return Path(path).is_file() and file.read(10)[4:] == b'\0\0\0\0{"'
-    except OSError:
+    except (OSError, ValueError):
         return False

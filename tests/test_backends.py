@@ -99,7 +99,7 @@ def test_what_a_back_end_refuses(options, tmp_path, monkeypatch, no_compiler, gi
         framekiln.build(NANO / "checkpoint", tmp_path / "bundle", **options | given)
 
 
-def test_auto_keeps_the_fastest_of_each_program(run, text_checkpoint, text_bundle, tmp_path, always_checked):
+def test_auto_keeps_the_fastest_of_each_program(run, text_checkpoint, text_bundle, tmp_path):
     printed = run("build", text_checkpoint, "-o", tmp_path / "b", "--backend", "auto", "--device", "cpu")
     assert "Not trying tensorrt" in printed.err
     (build,) = Bundle.open(tmp_path / "b").manifest.builds
@@ -112,7 +112,7 @@ def test_auto_keeps_the_fastest_of_each_program(run, text_checkpoint, text_bundl
     assert json.loads(run("diff", text_bundle, tmp_path / "b", "--seconds", 0, "--json").out)["passed"]
 
 
-def test_auto_mixes_back_ends(text_checkpoint, tmp_path, monkeypatch, always_checked):
+def test_auto_mixes_back_ends(text_checkpoint, tmp_path, monkeypatch):
     times = iter([1, 9, 1, 9, 5, 5, 5, 5])
     monkeypatch.setattr(selection, "_time", lambda *_: next(times))
     bundle = framekiln.build(text_checkpoint, tmp_path / "bundle", backend="auto", device="cpu")
@@ -120,7 +120,7 @@ def test_auto_mixes_back_ends(text_checkpoint, tmp_path, monkeypatch, always_che
     assert all(check.passed for check in framekiln.verify(bundle))
 
 
-def test_auto_passes_over_a_back_end_that_is_wrong(text_checkpoint, tmp_path, monkeypatch, always_checked):
+def test_auto_passes_over_a_back_end_that_is_wrong(text_checkpoint, tmp_path, monkeypatch):
     def slightly_off(runner, inputs):
         first, *rest = right(runner, inputs)
         return [1.01 * first, *rest]
@@ -128,7 +128,7 @@ def test_auto_passes_over_a_back_end_that_is_wrong(text_checkpoint, tmp_path, mo
     right, lines = OnnxRunner._run, []
     monkeypatch.setattr(OnnxRunner, "_run", slightly_off)
     bundle = framekiln.build(text_checkpoint, tmp_path / "bundle", backend="auto", device="cpu", progress=lines.append)
-    assert any(line.startswith("Passing over onnx: logits") for line in lines)
+    assert any(line.startswith("Passing over onnx") and "logits" in line for line in lines)
     assert set(backends_of(bundle).values()) == {"inductor"}
 
 

@@ -29,9 +29,9 @@ def test_plain_lines_with_a_bad_one(run, cpu_bundle, cpu_nano, tmp_path, encodin
     (tmp_path / "in.txt").write_text(f"{TEXT}\n\n...\nBring bread.\n", encoding=encoding, newline="\r\n")
     printed = run("speak", cpu_bundle, "--input", tmp_path / "in.txt", "-o", tmp_path / "out", *OPTIONS, status=2)
     assert all(words in printed.err for words in ("line 3: The text has nothing to say", "1 of 3 lines failed"))
-    found = records(tmp_path / "out" / "results-wav.jsonl")
-    assert [record.get("file") for record in found] == ["000001.wav", None, "000004.wav"]
-    assert_holds(tmp_path / "out" / "000001.wav", cpu_nano.speak(TEXT, **SETTINGS))
+    found = records(tmp_path / "out" / "in.wav.jsonl")
+    assert [record.get("file") for record in found] == ["in-000001.wav", None, "in-000004.wav"]
+    assert_holds(tmp_path / "out" / "in-000001.wav", cpu_nano.speak(TEXT, **SETTINGS))
 
 
 def test_json_lines(run, cpu_bundle, cpu_nano, tmp_path):
@@ -42,7 +42,7 @@ def test_json_lines(run, cpu_bundle, cpu_nano, tmp_path):
     run(
         "speak", cpu_bundle, "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out", "--format", "flac", *OPTIONS, status=2
     )
-    assert ["error" in record for record in records(tmp_path / "out" / "results-flac.jsonl")] == [False] + [True] * 6
+    assert ["error" in record for record in records(tmp_path / "out" / "in.flac.jsonl")] == [False] + [True] * 6
     assert_holds(tmp_path / "out" / "grüße.flac", cpu_nano.speak(TEXT, tmp_path / "anna.wav", **SETTINGS | {"seed": 7}))
 
 
@@ -59,14 +59,40 @@ def test_resuming(run, cpu_bundle, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(framekiln.Audio, "save", save_five)
         run(*command, status=130)
-    with (out / "results-wav.jsonl").open("a") as file:
-        file.write('{"id": "000006", "li')
+    with (out / "in.wav.jsonl").open("a") as file:
+        file.write('{"source": "in.txt", "id": "in-0')
     assert run(*command).out.startswith("4 done, 5 done before")
-    (out / "000002.wav").unlink()
+    (out / "in-000002.wav").unlink()
     (tmp_path / "in.txt").write_text("\n".join([*lines[:8], "Changed."]))
     assert run(*command).out.startswith("2 done, 7 done before")
     assert run(*command, "--top-k", 3).out.startswith("9 done, 0 done before")
-    assert [record["line"] for record in records(out / "results-wav.jsonl")] == list(range(1, 10))
+    assert [record["line"] for record in records(out / "in.wav.jsonl")] == list(range(1, 10))
+
+
+def test_no_other_file_is_overwritten(run, cpu_bundle, tmp_path):
+    shutil.copy(NANO / "reference.wav", tmp_path / "anna.wav")
+    (tmp_path / "own.jsonl").write_text('{ "id": "anna", "text": "One.", "voice": "anna.wav"}')
+    for _ in range(2):
+        assert (
+            "was not made"
+            in run("speak", cpu_bundle, "-i", tmp_path / "own.jsonl", "-o", tmp_path, *OPTIONS, status=2).err
+        )
+    assert (tmp_path / "anna.wav").read_bytes() == (NANO / "reference.wav").read_bytes()
+    for chapter in ("one", "two"):
+        (tmp_path / chapter).write_text(chapter)
+        run("speak", cpu_bundle, "-i", tmp_path / chapter, "-o", tmp_path / "book", *OPTIONS)
+    assert sorted(path.name for path in (tmp_path / "book").glob("*.wav")) == ["one-000001.wav", "two-000001.wav"]
+
+
+def test_results_of_removed_lines_are_marked(run, text_bundle, tmp_path):
+    command = ("generate", text_bundle, "-i", tmp_path / "in", "-o", tmp_path / "out", "--max-tokens", 1)
+    for text, stale in (("A\nB", [False, False]), ("A", [False, True]), ("A\nB", [False, False])):
+        (tmp_path / "in").write_text(text)
+        run(*command)
+        assert ["stale" in record for record in records(tmp_path / "out")] == stale
+    assert run(*command, "--top-p", 7, status=2).err.count("top_p must be") == 1
+    (tmp_path / "in").write_text('[{"text": "A"}]')
+    assert "JSON array" in run(*command, status=2).err
 
 
 def test_generating_keeps_the_order_and_overwrites_no_other_file(run, text_bundle, tmp_path):

@@ -137,6 +137,25 @@ def test_a_stream_that_nobody_reads_rests_until_its_slot_is_wanted(load, monkeyp
     assert_within(whole, model.speak(TEXT, **frames(40)).waveform, 0)
 
 
+def test_a_long_stream_that_nobody_reads_gives_its_slot_up(load, monkeypatch):
+    monkeypatch.setattr("framekiln.runtime.tickets._MOST_UNREAD", 0.4)
+    model = load(slots=1)
+    stream = model.stream("Fires sing red. " * 40, **frames(10, max_text_tokens=9))
+    next(stream)
+    model.generate(TEXT, **frames(2))
+    assert model.metrics.useful_steps == 10 + 2
+    assert sum(piece.waveform.shape[1] for piece in stream) == 399 * 192 + 39 * 960
+
+
+def test_a_shared_transcript_goes_with_the_shared_voice_alone(nano):
+    other = framekiln.Voice(NANO_DATA["reference_mono.codes"])
+    shared, own = nano.generate_many(
+        [TEXT, {"prompt": TEXT, "voice": other}], voice=VOICE, transcript="Hi. ", **frames(4)
+    )
+    assert torch.equal(shared.codes, nano.generate(TEXT, voice=VOICE, transcript="Hi. ", **frames(4)).codes)
+    assert torch.equal(own.codes, nano.generate(TEXT, voice=other, **frames(4)).codes)
+
+
 def test_a_failed_round_ends_its_requests_and_frees_their_slots(load, monkeypatch):
     model = load()
     stream = model.stream(TEXT, **frames(40))
@@ -248,6 +267,8 @@ def test_a_normaliser_rewrites_the_text(run, cpu_bundle, cpu_nano, tmp_path, mon
         cpu_nano.generate("two birds", **frames(4)),
     )
     assert torch.equal(found.codes, wanted.codes)
+    with pytest.raises(framekiln.Error, match="normalize failed"):
+        cpu_nano.generate(TEXT, normalize=int)
     monkeypatch.setattr(sys.modules[__name__], "spell", spell, raising=False)
     arguments = (
         "speak",

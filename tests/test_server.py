@@ -235,6 +235,15 @@ def test_a_failure_is_a_500_or_an_aborted_stream(cpu_bundle):
         assert (status, b"NaN" in content, server.ask(path="/ready")[0]) == (500, True, 200)
 
 
+def test_a_server_is_ready_again_once_its_model_works(server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(server.model._engine, "advance", lambda *_: 1 / 0)
+        assert server.ask({"input": TEXT})[0] == 500
+        eventually(lambda: server.ask(path="/ready")[0] == 503)
+    eventually(lambda: server.ask(path="/ready")[0] == 200)
+    assert server.ask({"input": TEXT, "speed": None} | FIXED)[0] == 200
+
+
 def test_a_thousand_mixed_requests(server, cpu_nano, monkeypatch):
     texts = [TEXT, "Bring bread.", "Sing."]
     wanted = {

@@ -69,10 +69,8 @@ def _probes(service: Service) -> APIRouter:
     @router.get("/")
     @router.get("/health")
     @router.get("/ready")
-    async def health() -> dict[str, str]:
-        if service.failure is not None:
-            raise RefusalError(503, "The model's last round failed. See the server's log.")
-        return {"status": "ok"}
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"}) if service.failure is None else JSONResponse({"status": "failing"}, 503)
 
     return router
 
@@ -97,6 +95,7 @@ def _api(service: Service) -> APIRouter:
                 if not (isinstance(name, str) and isinstance(clip, UploadFile) and isinstance(transcript, str | None)):
                     raise Error("Send a multipart form with a name, a file audio_sample, and optionally its ref_text.")
                 voice = await run_in_threadpool(service.model.encode_voice, io.BytesIO(await clip.read()), transcript)
+            service.model.check_settings(audio=True, voice=voice)
             service.voices.add(name, voice)
         return {"id": name, "name": name, "object": "audio.voice"}
 

@@ -4,7 +4,7 @@ import base64
 import binascii
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ...artifacts.errors import Error
 
@@ -53,6 +53,11 @@ class SpeechRequest(BaseModel):
     max_frames: int | None = None
     min_frames: int | None = None
     n_vq: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
     def settings(self) -> dict[str, Any]:
         """Under the library's names."""

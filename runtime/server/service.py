@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...artifacts.errors import Error, check_count
 from ..audio import Audio
@@ -19,6 +20,8 @@ from .requests import RefusalError, SpeechRequest, read_data_url
 from .voices import Voices
 
 _REST = 0.05  # seconds between rounds while every stream is far ahead of its listener
+_RETRY = 1.0  # seconds between trials after a failure
+_TRIAL: dict[str, Any] = {"text": "Hello.", "min_frames": 1, "max_frames": 1}
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Limits:
 
 class Service:
     def __init__(self, model: Model, limits: Limits, voices: Path | None = None) -> None:
-        model.speak("Warming up.", min_frames=1, max_frames=1)  # refuses a bundle that cannot speak, too
+        model.speak(**_TRIAL)  # warms up, and refuses a bundle that cannot speak
         self.model, self.limits, self.voices = model, limits, Voices(model, voices)
         self.open = 0  # requests
         self.failure: Exception | None = None  # of the last round that had work
@@ -67,7 +70,7 @@ class Service:
             )
         name = request.voice if isinstance(request.voice, str | None) else request.voice.id
         voice = io.BytesIO(read_data_url(request.ref_audio)) if request.ref_audio else self.voices.get(name)
-        settings = request.settings() | {"voice": voice}
+        settings = {"min_frames": 1} | request.settings() | {"voice": voice}  # no format can hold nothing
         return self.model._tickets(request.input, settings, audio=True, streamed=request.stream)[0]
 
     async def pieces(self, ticket: Ticket) -> AsyncGenerator[Audio, None]:
@@ -100,10 +103,11 @@ class Service:
         while not self._closed:
             self._work.clear()
             try:
-                ran = self.model._turn.round()
-                self.failure = None if ran else self.failure
+                if self.failure is not None:  # a server that is not ready gets no requests to prove itself on
+                    self.model.speak(**_TRIAL)
+                self.failure, ran = None, self.model._turn.round()
             except Exception as failure:  # its requests have been told
                 logging.getLogger("framekiln").exception("A round of the scheduler failed")
                 self.failure, ran = failure, False
             if not ran:
-                self._work.wait(None if self._scheduler.idle else _REST)
+                self._work.wait(_RETRY if self.failure else None if self._scheduler.idle else _REST)

@@ -1,5 +1,6 @@
 """The answer to a speech request: audio as it is made, for as long as the client listens."""
 
+import asyncio
 import base64
 import json
 import time
@@ -31,14 +32,17 @@ class SpeechResponse(Response):
                 pass
             tasks.cancel_scope.cancel()
 
-        with self._service.place():
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(watch)
-                try:
-                    await self._speak(send)
-                except Exception as error:  # the task group would wrap it, and no handler would know it
-                    failure = error
-                tasks.cancel_scope.cancel()
+        try:
+            with self._service.place():
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(watch)
+                    try:
+                        await self._speak(send)
+                    except Exception as error:  # the task group would wrap it, and no handler would know it
+                        failure = error
+                    tasks.cancel_scope.cancel()
+        except asyncio.CancelledError:  # a server that has run out of time to drain
+            failure = None if self._started else RefusalError(503, "This server is shutting down. Try again.")
         if failure is not None:
             raise (
                 ConnectionAbortedError(str(failure)) if self._started and isinstance(failure, RefusalError) else failure

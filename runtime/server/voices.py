@@ -25,7 +25,7 @@ ALIASES = (
     "verse",
 )
 DEFAULT = "default"
-_NAME = re.compile(r"\w[\w -]{0,49}")
+_NAME = re.compile(r"\w[\w .-]{0,49}")
 _CLIPS = (".wav", ".flac", ".mp3", ".ogg")
 _SAVED = ".voice"
 _MOST = 1024
@@ -40,13 +40,17 @@ class Voices:
             raise Error(f"{folder} is not a folder. Create it, or leave out --voices.")
         for path in sorted(folder.iterdir()) if folder else ():
             if path.suffix.lower() in _CLIPS:
-                words = path.with_suffix(".txt")
-                transcript = words.read_text("utf-8-sig").strip() if words.is_file() else None
-                self._voices[path.stem] = model.encode_voice(path, transcript)
+                try:
+                    words = path.with_suffix(".txt")
+                    transcript = words.read_text("utf-8-sig").strip() if words.is_file() else None
+                    self._voices[path.stem] = model.encode_voice(path, transcript)
+                    model.check_settings(audio=True, voice=self._voices[path.stem])
+                except (Error, OSError, UnicodeError) as error:
+                    raise Error(f"Cannot offer {path}, with any UTF-8 transcript beside it: {error}") from error
 
     def names(self) -> list[str]:
         saved = (path.stem for path in self._folder.glob(f"*{_SAVED}")) if self._folder else ()
-        return sorted({*self._voices, *saved})
+        return sorted({*self._voices, *filter(_NAME.fullmatch, saved)})
 
     def get(self, name: str | None) -> Voice | None:
         if voice := self._find(name or DEFAULT):
@@ -57,7 +61,7 @@ class Voices:
 
     def add(self, name: str, voice: Voice) -> None:
         if not _NAME.fullmatch(name):
-            raise Error("A voice's name has 1 to 50 letters, digits, spaces, dashes and underscores.")
+            raise Error("A voice's name has 1 to 50 letters, digits, spaces, dots, dashes and underscores.")
         if name in (names := self.names()):
             raise RefusalError(409, f"There is a voice called {name!r} already. Delete it, or choose another name.")
         if len(names) >= _MOST:
