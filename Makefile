@@ -8,7 +8,7 @@ demo: $(READY)
 	$(BIN)/python -m framekiln.cli.demo tests/fixtures out
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 # mypy wants the package's folder to bear its name, which a checkout need not.
 lint: $(READY)

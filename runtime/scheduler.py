@@ -119,14 +119,15 @@ class Scheduler:
     def _prefill(self) -> bool:
         """While anyone is listening, one chunk a round. Returns whether there was any to do."""
         listening = any(seat.ticket.streamed and not seat.prefill for seat in self._seats)
-        pending = [seat for seat in self._seats if seat.prefill]
+        pending, spent = [seat for seat in self._seats if seat.prefill], False
         for seat in pending:
+            if spent and any(self._holder(rows) is None for rows in seat.run.request.branches):  # a copy is quick
+                break
             for _ in seat.prefill or ():
                 if listening:
                     return True
             seat.prefill = None
-            if listening or seat.ticket.streamed:
-                break
+            spent |= listening or seat.ticket.streamed
         return bool(pending)
 
     def _prefilling(self, run: Run) -> Iterator[None]:

@@ -8,10 +8,24 @@ from support import CODEC, NANO
 from text_models import write_checkpoint
 
 import framekiln
+from framekiln.aot import machine
 from framekiln.cli.main import main
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
+
+
+IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`make test` runs two lanes of about equal length, divided so that no bundle is built in both."""
+    for item in items:
+        shares = {"nano_options", "text_checkpoint"} & set(
+            getattr(item, "fixturenames", ())
+        ) or "bfloat16_logits" in item.name
+        item.add_marker(pytest.mark.xdist_group("nano" if shares else "others"))
 
 
 def pytest_runtest_setup(item):
@@ -22,8 +36,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def store(tmp_path_factory):
     """An empty store, so that every run really compiles. FRAMEKILN_TEST_CACHE names one to keep between runs."""
-    folder = os.environ.get("FRAMEKILN_TEST_CACHE") or tmp_path_factory.mktemp("store")
+    root = tmp_path_factory.getbasetemp()
+    folder = os.environ.get("FRAMEKILN_TEST_CACHE") or (root.parent if IN_A_LANE else root) / "store"
     with pytest.MonkeyPatch.context() as patch:
+        if IN_A_LANE:  # the other lane has the other half of the cores
+            half = max(1, machine.cores() // 2)
+            patch.setattr(machine, "cores", lambda: half)
+            torch.set_num_threads(half)
         patch.setenv("FRAMEKILN_CACHE", str(folder))
         yield folder
 

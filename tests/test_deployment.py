@@ -93,9 +93,9 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize(("package", "top_k"), [(as_wheel, 7), (as_git_url, 8)], ids=["wheel", "git"])
-def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, top_k):
-    """The pin makes it compile one program itself. The others come from the store."""
+@pytest.mark.parametrize(("package", "pin"), [(as_wheel, "top_k=7"), (as_git_url, "none")], ids=["wheel", "git"])
+def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, pin):
+    """A pin makes it compile one program itself. The others come from the store."""
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "out", "dist", "*.egg-info")
     )
@@ -118,7 +118,7 @@ def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, top_
 
     names = "import framekiln as f; [getattr(f, name) for name in f.__all__]; print(f.__file__)"
     assert run(sys.executable, "-c", names).startswith(str(site))
-    options = ["--codec", CODEC / "checkpoint", "--device", "cpu", "--context", 256, "--pin", f"top_k={top_k}"]
+    options = ["--codec", CODEC / "checkpoint", "--device", "cpu", "--context", 256, "--pin", pin]
     run(site / "bin" / "framekiln", "build", NANO / "checkpoint", "-o", "nano", *options)
     run(sys.executable, "-m", "framekiln", "speak", "nano", TEXT, "-o", "o.wav", "--min-frames", 5, "--max-frames", 5)
     assert soundfile.info(tmp_path / "o.wav").frames == 5 * 192

@@ -143,7 +143,9 @@ def test_a_repeated_build_compiles_and_checks_nothing(text_checkpoint, text_bund
 def test_other_weights_or_another_framekiln_are_checked_again(
     text_checkpoint, text_bundle, store, tmp_path, monkeypatch
 ):
-    monkeypatch.setenv("FRAMEKILN_CACHE", str(shutil.copytree(store, tmp_path / "store")))
+    monkeypatch.setenv(
+        "FRAMEKILN_CACHE", str(shutil.copytree(store, tmp_path / "store", ignore=shutil.ignore_patterns(".*")))
+    )
 
     def checked(model):
         lines = []

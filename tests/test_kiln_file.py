@@ -168,7 +168,6 @@ def test_a_dry_run_says_what_would_compile_and_why(run, project):
     more = "".join(f'[[bundle]]\nmodel = "qwen3"\nbatch = 5\noutput = "{name}"\n' for name in ("a", "b"))
     with (project / "kiln.toml").open("a") as file:
         file.write(more)
-    stored = {entry.key for entry in Store.default().entries()}
     planned = json.loads(run("build", project / "kiln.toml", "--dry-run", "--json").out)
     assert [(item["artifact"], item["why"]) for item in planned if item["why"] != "in the store"] == [
         ("backbone.step (batch 5)", "changed: batch 1 -> 5"),
@@ -177,5 +176,5 @@ def test_a_dry_run_says_what_would_compile_and_why(run, project):
         ("token.head (batch 5)", f"compiled for {project / 'a'}"),
     ]
     assert "Would compile 2 of 29 programs" in run("build", project / "kiln.toml", "--dry-run").out
-    assert {entry.key for entry in Store.default().entries()} == stored
+    assert not [item for item in planned if item["compiles"] and Store.default().has(item["key"])]
     assert sorted(path.name for path in project.iterdir()) == ["codec", "kiln.toml", "nano", "qwen3"]
