@@ -40,6 +40,10 @@ def changed(base, keys):
     return {name for name in base if keys.get(name) != base[name]}
 
 
+def label(value):
+    return ",".join(sorted(value))
+
+
 HEADS = {"decision.head", "code.head"}
 BLOCKS = {"backbone.prefill", "backbone.step", "local.step", "local.table_step"}
 
@@ -55,7 +59,7 @@ BLOCKS = {"backbone.prefill", "backbone.step", "local.step", "local.table_step"}
         ({"pin": {"stop_top_p": 0.5}}, {"decision.head"}),
         ({"pin": {"temperature": 0}}, HEADS),
     ],
-    ids=str,
+    ids=label,
 )
 def test_an_option_changes_the_keys_of_the_programs_that_it_reaches(base, options, programs):
     assert changed(base, planned(**options)) == programs
@@ -73,7 +77,7 @@ def test_a_pinned_value_counts():
         ({"activation_function": "silu"}, BLOCKS),
         ({"n_layer": 5, "rope_base": 123.0}, set()),  # layers share a program, and the frequencies are a weight
     ],
-    ids=str,
+    ids=label,
 )
 def test_the_config_changes_keys(base, tmp_path, config, programs):
     model = edited_checkpoint(PLAIN, tmp_path / "model", lambda c: c["gpt2_config"].update(config))
@@ -90,7 +94,7 @@ def test_the_config_changes_keys(base, tmp_path, config, programs):
         {"gpu_arch": "sm_90"},
         {"cuda": "13.0"},
     ],
-    ids=str,
+    ids=label,
 )
 def test_the_target_changes_every_key(base, monkeypatch, fact):
     target = msgspec.structs.replace(this_machine(torch.device("cpu")), **fact)
