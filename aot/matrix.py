@@ -33,7 +33,10 @@ def build_all(file: Location = "kiln.toml", *, jobs: int | None = None, progress
 
     Nothing is written unless the file and every config are sound. After that, a failure keeps the bundles before it.
     """
-    orders, report = read_kiln_file(file), progress or (lambda _: None)
+    return fulfil_all(read_kiln_file(file), progress or (lambda _: None), jobs)
+
+
+def fulfil_all(orders: Sequence[Order], report: Progress, jobs: int | None = None) -> list[Path]:
     jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
     if len(orders) > 1:
         store = Store.default()

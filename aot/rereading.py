@@ -45,13 +45,12 @@ def read_like(bundle: Bundle, model: Location, codec: Location | None = None, *,
 def compare_stored(bundle: Bundle, prepared: Prepared) -> list[Check]:
     """What outputs on a few prompts cannot show: that every row of every weight, and the prompts, are the model's."""
     ours, theirs = bundle.manifest.plan, prepared.plan
-    read, errors = weight_reader(bundle, torch.device("cpu")), [torch.zeros(1)]
-    for name, wanted in prepared.weights.items() if ours.routines == theirs.routines else ():
+    read, comparable = weight_reader(bundle, torch.device("cpu")), ours.routines == theirs.routines
+    errors = [torch.tensor([0.0 if comparable else torch.inf])]
+    for name, wanted in prepared.weights.items() if comparable else ():
         if not torch.equal(found := read(name), wanted):
             rows = zip(torch.atleast_2d(found).split(1024), torch.atleast_2d(wanted).split(1024), strict=True)
             errors += [relative(*pair) for pair in rows]
-    if ours.routines != theirs.routines:
-        errors.append(torch.tensor([torch.inf]))
     differing = (ours.prompt != theirs.prompt) + sum(
         name not in bundle.manifest.files or bundle.file(name).read_bytes() != content
         for name, content in prepared.files.items()

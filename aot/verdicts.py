@@ -14,7 +14,7 @@ from ..artifacts.store import Store
 
 
 class Verdict(msgspec.Struct):
-    builds: list[Build]  # as they were chosen and checked
+    builds: list[Build]  # with what their checks found
     files: dict[str, bytes]  # that checking added
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ class Bundle:
     name: str = "BUNDLE"  # as the user gave it, for messages
     edited: bool = False
     repository: Repository | None = None  # files are fetched as they are needed, so other targets' never are
+    _hashed: set[str] = field(default_factory=set, init=False, compare=False)  # files found sound, each read once
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
@@ -77,19 +78,21 @@ class Bundle:
         record, path = self.manifest.files.get(name), self.root / name
         if record is None:
             raise Error(f"The manifest of {self.root} does not list {name}. {CURE}")
+        if name in self._hashed:
+            return path
         if self.repository:
             self.repository.download(name)
         try:
             if (size := path.stat().st_size) != record.size:
                 raise Error(f"{path} has {size} bytes where the manifest says {record.size}. {CURE}")
-            if quick and size > _HASHED_AT_LOAD:
-                matches = _header_digest(path) == record.header_sha256
-            else:
-                matches = file_digest(path) == record.sha256
+            whole = not quick or size <= _HASHED_AT_LOAD
+            matches = file_digest(path) == record.sha256 if whole else _header_digest(path) == record.header_sha256
         except OSError as error:
             raise Error(f"Cannot read {path}: {error.strerror}. {CURE}") from error
         if not matches:
             raise Error(f"{path} does not match its checksum. {CURE}")
+        if whole:
+            self._hashed.add(name)
         return path
 
 

@@ -91,7 +91,7 @@ def build(
         return
     with _timed([order.output for order in orders], "Built", as_json):
         if from_file:
-            matrix.build_all(model, jobs=jobs, progress=note)
+            matrix.fulfil_all(orders, note, jobs)
         else:
             building.fulfil(orders[0], note, jobs)
 

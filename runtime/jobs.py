@@ -33,15 +33,13 @@ class Job:
     in_voice: Callable[[int, Tensor], Branches] | None = None  # a later chunk's prompt, with the first as its voice
     first_chunk: int = 0  # where it is part of a longer text, so that each chunk has draws of its own
     runs: list[Run] = field(default_factory=list)
-    _ended: int = 0  # the runs before this one have all ended
 
     @property
     def finish_reason(self) -> str | None:
         """None until the end."""
-        while self._ended < len(self.runs) and self.runs[self._ended].finish_reason not in (None, "error"):
-            self._ended += 1
-        failed = any(run.finish_reason == "error" for run in self.runs[self._ended :])
-        return gravest(run.finish_reason for run in self.runs) if failed or self._ended == len(self.prompts) else None
+        reasons = [run.finish_reason for run in self.runs]
+        ended = len(reasons) == len(self.prompts) and None not in reasons
+        return gravest(reasons) if ended or "error" in reasons else None
 
     @property
     def may_start(self) -> bool:

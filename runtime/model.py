@@ -176,7 +176,7 @@ class Model:
                     return
                 self._turn.wait(lambda: any(ticket.done for ticket in tickets))
                 tickets[:] = [ticket for ticket in tickets if not ticket.done]
-                for index in [index for index, (own, _) in open_.items() if not set(own) & set(tickets)]:
+                for index in [index for index, (own, _) in open_.items() if set(own).isdisjoint(tickets)]:
                     try:
                         yield index, self._result(*open_.pop(index))
                     except Error as error:
