@@ -1,23 +1,19 @@
 """A program as an ONNX model, for ONNX Runtime and for TensorRT's parser."""
 
-from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Program
-from ..kernels.portable import DeferredWrites
-from ..recipes.programs import function
 from ..runtime.portable import OPSET, output_names
-from .export import export, traced_sources
+from .portable import export_portable, portable_sources
 
 
 def exporter(backend_file: str) -> dict[str, str]:
     """The part of a toolchain that writes the models."""
-    sources = traced_sources(backend_file, "aot/onnx_export.py", "kernels/portable.py", "runtime/portable.py")
+    sources = portable_sources(backend_file, "aot/onnx_export.py")
     try:
         return {
             "sources": sources,
@@ -35,13 +31,8 @@ def to_onnx(program: Program, batch: int | None, *, whole_caches: bool = False) 
     def remainder(values: Any, divisor: Any) -> Any:  # the stock one fails on a divisor that is a dynamic size
         return opset20.Mod(values, divisor)
 
-    def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        writes = DeferredWrites()
-        return *function(program, writes.ops(whole_caches=whole_caches))(inputs), *writes.outputs()
-
-    exported = export(program, batch, run, torch.device("cpu"))
     converted = torch.onnx.export(
-        exported,
+        export_portable(program, batch, whole_caches=whole_caches),
         input_names=list(program.inputs),
         output_names=output_names(program),
         opset_version=OPSET,

@@ -1,21 +1,26 @@
-"""The TensorRT back end: programs go through ONNX to the builder. TensorRT-RTX needs no GPU for that."""
+"""The TensorRT back end. A program reaches the builder through Torch-TensorRT, or through ONNX, which needs no GPU."""
 
 import math
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..artifacts.errors import Error
+from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import BATCH, Program
 from ..runtime.tensorrt import is_rtx, library, logger, version
+from . import torch_tensorrt
 from .onnx_export import exporter, to_onnx
+from .portable import export_portable, portable_sources
+from .torch_tensorrt import ROUTE, Ranges
 
 NAME = "tensorrt"
 SUFFIX = ".engine"
 NATIVE = True
 _KINDS = ("Block", "StepBlock", "Adapter", "Head")
 _LONGEST_SORT = 3840
+_ROUTES = ("onnx", "torch-tensorrt")
 
 
 def check(device: torch.device, dtype: str, quantize: str | None) -> None:
@@ -32,7 +37,21 @@ def takes(program: Program) -> bool:
 
 
 def toolchain(device: torch.device) -> dict[str, str]:
-    return {"backend": NAME, "tensorrt": version(), **exporter("aot/tensorrt.py")}
+    found = {"backend": NAME, "tensorrt": version(), "route": route(device)}
+    if found["route"] == "onnx":
+        return found | exporter("aot/tensorrt.py")
+    sources = portable_sources("aot/tensorrt.py", "aot/torch_tensorrt.py")
+    return found | {"sources": sources, "exporter": f"torch-tensorrt {torch_tensorrt.installed()}"}
+
+
+def route(device: torch.device) -> str:
+    possible = device.type == "cuda" and torch_tensorrt.installed()
+    chosen = os.environ.get(ROUTE) or _ROUTES[bool(possible)]
+    if chosen not in _ROUTES:
+        raise unknown(ROUTE, chosen, _ROUTES)
+    if chosen != "onnx" and not possible:
+        raise Error(f"{ROUTE}={chosen} needs a GPU and torch-tensorrt{'-rtx' * is_rtx()}. Install it, or unset that.")
+    return chosen
 
 
 def overlapping(device: torch.device) -> tuple[str, ...]:
@@ -45,10 +64,16 @@ def environment(device_type: str) -> dict[str, str]:
 
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
     # Under a graph a step's shapes cannot follow its position anyway.
-    output.write_bytes(build_engine(to_onnx(program, batch, whole_caches=True), program, batch))
+    if route(device) == "onnx":
+        output.write_bytes(build_engine(to_onnx(program, batch, whole_caches=True), program, batch))
+        return
+    exported, ranges = export_portable(program, batch, whole_caches=True), _ranges(program, batch)
+    builder, network, _constants = torch_tensorrt.to_network(exported, program, ranges)
+    output.write_bytes(_build(builder, network, program, ranges))
 
 
 def build_engine(model: bytes, program: Program, batch: int | None) -> bytes:
+    """The engine of a program's ONNX model."""
     trt = library()
     builder = trt.Builder(logger())
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -56,24 +81,31 @@ def build_engine(model: bytes, program: Program, batch: int | None) -> bytes:
     if not parser.parse(model):
         fault = parser.get_error(0)
         raise Error(f"TensorRT cannot convert the operator {fault.node_operator()}; build with --backend inductor")
-    config = builder.create_builder_config()
+    return _build(builder, network, program, _ranges(program, batch))
+
+
+def _build(builder: Any, network: Any, program: Program, ranges: Ranges) -> bytes:
+    trt, config = library(), builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0
     if is_rtx():
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a call allocates, and cannot be captured
-    config.add_optimization_profile(_profile(builder, network, program, batch))
+    config.add_optimization_profile(_profile(builder, network, program, ranges))
     if (engine := builder.build_serialized_network(network, config)) is None:
         raise Error("TensorRT's builder refused it; try a smaller --context, or build with --backend inductor")
     return bytes(engine)
 
 
-def _profile(builder: Any, network: Any, program: Program, batch: int | None) -> Any:
+def _ranges(program: Program, batch: int | None) -> Ranges:
     most = {name: dimension.most for name, dimension in program.dimensions.items()}
     for spec in program.inputs.values():  # no tensor may have 2**31 elements, even in the profile
         if spec.shape[0] == "slots":
             most["slots"] = min(most["slots"], (2**31 - 1) // math.prod(map(int, spec.shape[1:])))
     typical = {name: min(dimension.typical, most[name]) for name, dimension in program.dimensions.items()}
-    ranges = [sizes | {BATCH: batch or 1} for sizes in (dict.fromkeys(most, 1), typical, most)]
+    return [sizes | {BATCH: batch or 1} for sizes in (dict.fromkeys(most, 1), typical, most)]
+
+
+def _profile(builder: Any, network: Any, program: Program, ranges: Ranges) -> Any:
     profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         if -1 in tensor.shape:
