@@ -3,7 +3,7 @@
 import torch
 
 from ..artifacts.manifest import Check, Codec, Plan
-from ..runtime.codec import CodecRunner
+from ..runtime.codec import CodecRunner, Span
 from ..runtime.executor import Executor, State
 from .measures import BOUNDS, Tensors, relative, worst
 
@@ -24,11 +24,15 @@ def codec_inputs(plan: Plan, spec: Codec) -> Tensors:
 
 
 def codec_outputs(executor: Executor, spec: Codec, inputs: Tensors) -> Tensors:
-    """Compiled programs decode in pieces of every size, and eager ones in whole chunks."""
+    """Compiled programs decode in pieces of every size, beside another stream if they can. Eager ones take chunks."""
     plan, device, codes = executor.plan, executor.device, inputs["codec.codes"]
     codec = CodecRunner(executor, spec, State(plan, 2, device), executor.graphs(executor.compiled))
     piece = 2 * spec.max_chunk - 1 if executor.compiled else len(codes)
-    audio = torch.cat([codec.decode(1, at, codes[at : at + piece]) for at in range(0, len(codes), piece)], dim=1)
+    pieces = []
+    for index, own in enumerate(codes.split(piece)):
+        beside = [Span(0, 3 * index, codes[-3:])] * codec.mixes
+        pieces.append(codec.decode_many([*beside, Span(1, index * piece, own)])[-1])
+    audio = torch.cat(pieces, dim=1)
     rounds = [
         executor.routine(f"codec.quantize.{k}", State(plan, 1, device))(x=inputs[f"codec.x.{k}"].to(device, copy=True))
         for k in range(spec.codebooks)

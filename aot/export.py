@@ -37,6 +37,7 @@ class _Module(torch.nn.Module):
 
 def export(program: Program, batch: int | None, run: Function, device: torch.device) -> ExportedProgram:
     """Trace `run` on the program's inputs. Every tensor is one, so this needs no weights and the result holds none."""
+    program = program.narrowed() if device.type == "cpu" else program
     sizes = {name: dimension.typical for name, dimension in program.dimensions.items()} | {BATCH: batch or 1}
     dims = {name: Dim(f"n_{name}", min=1, max=dimension.most) for name, dimension in program.dimensions.items()}
     examples, dynamic = [], []

@@ -1,4 +1,4 @@
-"""`bench --concurrency`: a real server on loopback, and clients that listen to it in real time."""
+"""`bench --concurrency`: a real server on loopback, and clients that stream from it."""
 
 import http.client
 import json
@@ -6,11 +6,13 @@ import re
 import statistics
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +24,8 @@ from .order import Device, Location
 from .pool import module_command
 
 _BYTES_A_SECOND = 2 * 24000  # of pcm
-_UTTERANCES = 2  # that each client hears, one after the other
+_UTTERANCES = 3  # that each client is timed on
+_RAMP = 0.2  # of an utterance's length: the time over which clients arrive
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,14 @@ def bench_concurrency(
     device: Device | None = None,
     *,
     steps: int | None = None,
+    paced: bool = False,
     progress: Progress | None = None,
 ) -> list[Load]:
-    """For each count, that many clients arrive evenly over one utterance's length. Every text differs."""
-    counts = [check_count("Each concurrency", count, 1, 4096) for count in streams]
+    """For each count, that many clients keep a request each under way. Every text differs.
+
+    `paced` clients arrive over an utterance's length, and ask for the next only when the last has played.
+    """
+    counts = [check_count("Each concurrency", size, 1, 4096) for size in streams]
     plan, report = Bundle.open(bundle).manifest.plan, progress or (lambda _: None)
     if plan.codec is None or plan.prompt is None:
         raise Error("--concurrency times streamed speech, so it needs a whole speech model with its codec.")
@@ -62,11 +69,9 @@ def bench_concurrency(
         options = ["--voices", voices, "--slots", str(max(2, *counts)), *(["--device", str(device)] if device else [])]
         with _server(str(bundle), options) as port:
             _listen(port, 0, 1)
-            for count in counts:
-                report(f"Timing {count} streams")
-                with ThreadPoolExecutor(count) as pool:
-                    clients = [pool.submit(_client, port, n, frames, seconds, n / count) for n in range(count)]
-                loads.append(_summary(count, [heard for client in clients for heard in client.result()]))
+            for size in counts:
+                report(f"Timing {size} streams")
+                loads.append(_summary(size, _crowd(port, size, frames, seconds, paced)))
     return loads
 
 
@@ -85,12 +90,26 @@ def _server(bundle: str, options: list[str]) -> Iterator[int]:
             process.terminate()
 
 
-def _client(port: int, number: int, frames: int, seconds: float, phase: float) -> list[_Heard]:
-    began, heard = time.perf_counter(), []
-    for turn in range(_UTTERANCES):
-        time.sleep(max(0, began + (phase + turn) * seconds - time.perf_counter()))
-        heard.append(_listen(port, number * _UTTERANCES + turn, frames))
-    return heard
+def _crowd(port: int, size: int, frames: int, seconds: float, paced: bool) -> list[_Heard]:
+    """Unpaced clients are timed only under the full load: from when all have arrived, and all go on until the end."""
+    began, numbers, enough = time.perf_counter(), count(), [threading.Event() for _ in range(size)]
+    ramp, period = (seconds, seconds) if paced else (_RAMP * seconds, 0.0)
+
+    def client(index: int) -> list[_Heard]:
+        heard, turns = list[_Heard](), count()
+        try:
+            while not all(event.is_set() for event in ([enough[index]] if paced else enough)):
+                time.sleep(max(0, began + ramp * index / size + period * next(turns) - time.perf_counter()))
+                timed = (paced or time.perf_counter() > began + ramp) and not enough[index].is_set()
+                heard += [_listen(port, next(numbers), frames)] * timed
+                if len(heard) == _UTTERANCES:
+                    enough[index].set()
+        finally:
+            enough[index].set()
+        return heard
+
+    with ThreadPoolExecutor(size) as pool:
+        return [heard for own in pool.map(client, range(size)) for heard in own]
 
 
 def _listen(port: int, number: int, frames: int) -> _Heard:

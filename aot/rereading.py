@@ -34,6 +34,7 @@ def read_like(bundle: Bundle, model: Location, codec: Location | None = None, *,
         return prepared
     if codec is None and plan.codec and prepared.plan.decoder.frames:
         prepared = _with_codec_of(bundle, prepared)
+    prepared = replace(prepared, plan=_no_wider_than(plan, prepared.plan))
     if difference := _difference(plan, prepared.plan):
         raise Error(
             f"{model} does not fit the programs of {bundle.name}: {difference}. "
@@ -73,6 +74,14 @@ def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
         state=new.state | {name: old.state[name] for call in calls for name in call.state.values()},
     )
     return replace(prepared, plan=plan, weights=prepared.weights | {name: read(name) for name in names})
+
+
+def _no_wider_than(old: Plan, new: Plan) -> Plan:
+    """A bundle's program may lack a dimension that is for GPUs only. It takes the same weights."""
+    kept = {
+        name: ours for name, theirs in new.programs.items() if (ours := old.programs.get(name)) == theirs.narrowed()
+    }
+    return msgspec.structs.replace(new, programs=new.programs | kept)
 
 
 def _difference(old: Plan, new: Plan) -> str | None:

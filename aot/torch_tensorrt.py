@@ -66,7 +66,9 @@ def to_network(exported: ExportedProgram, program: Program, ranges: Ranges) -> t
         shape = {"shape": least} if least == most else {"min_shape": least, "opt_shape": typical, "max_shape": most}
         inputs.append(Input(**shape, dtype=getattr(torch, spec.dtype)))
     decompositions = get_decompositions() | _RESPELT
-    module = post_lowering(pre_export_lowering(exported, settings).run_decompositions(decompositions).module(), settings)
+    module = post_lowering(
+        pre_export_lowering(exported, settings).run_decompositions(decompositions).module(), settings
+    )
     converter = Converter(module, inputs, compilation_settings=settings)
     if missing := sorted(converter.validate_conversion()):
         raise Error(f"Torch-TensorRT cannot convert the operator {missing[0].split()[-1]}; set {ROUTE}=onnx")

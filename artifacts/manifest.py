@@ -37,6 +37,7 @@ class Dimension(Record, frozen=True):
 
     typical: Count
     most: Count
+    gpu_only: bool = False  # a CPU's code takes the size 1 alone
 
 
 class Program(Record, frozen=True):
@@ -57,6 +58,18 @@ class Program(Record, frozen=True):
     def form(self, batch: int | None, pins: Mapping[str, float]) -> tuple[int | None, Pins]:
         """What counts of a bucket and of pinned settings for this program's code."""
         return batch if self.batched else None, {name: pins[name] for name in self.pinnable if name in pins}
+
+    def narrowed(self) -> "Program":
+        """The program as a CPU runs it: with the size 1 in place of each dimension that is for GPUs only."""
+        kept = {name: dimension for name, dimension in self.dimensions.items() if not dimension.gpu_only}
+        if len(kept) == len(self.dimensions):
+            return self
+        fixed = self.dimensions.keys() - kept
+        inputs = {
+            name: TensorSpec(spec.dtype, tuple(1 if size in fixed else size for size in spec.shape))
+            for name, spec in self.inputs.items()
+        }
+        return structs.replace(self, inputs=inputs, dimensions=kept)
 
     def pinned(self, pins: Mapping[str, float]) -> "Program":
         """The program with those of `pins` that it reads as constants. Its inputs stay the same."""

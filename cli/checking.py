@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from ..artifacts.errors import VerificationError
+from ..artifacts.errors import Error, VerificationError
 from ..artifacts.manifest import Build, Check, spell_pins
 from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print_table
 
@@ -119,6 +119,9 @@ def bench(
     concurrency: Annotated[
         str | None, typer.Option(metavar="N[,N...]", help="Time a server with this many streams instead.")
     ] = None,
+    paced: Annotated[
+        bool, typer.Option("--paced", help="With --concurrency: clients ask again only when the audio has played.")
+    ] = False,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -128,8 +131,11 @@ def bench(
 
     if concurrency is not None:
         counts: Any = numbers("--concurrency", concurrency)
-        (print_json if as_json else _print_loads)(bench_concurrency(bundle, counts, device, steps=steps, progress=note))
+        loads = bench_concurrency(bundle, counts, device, steps=steps, paced=paced, progress=note)
+        (print_json if as_json else _print_loads)(loads)
         return
+    if paced:
+        raise Error("--paced is about the clients of --concurrency. Give both, or neither.")
 
     report = benching.bench(bundle, device, steps=steps, rows=rows, seconds=seconds, baselines=baselines, progress=note)
     if as_json:

@@ -10,7 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-KERNELS = ("_attend_kernel", "_matmul_kernel", "_matvec_kernel", "_merge_kernel", "_norm_kernel", "_sample_kernel")
+KERNELS = (
+    "_attend_kernel",
+    "_matmul_kernel",
+    "_matvec_kernel",
+    "_merge_kernel",
+    "_norm_kernel",
+    "_sample_kernel",
+    "_ring_attend_kernel",
+    "_ring_write_kernel",
+    "_steady_kernel",
+)
 
 
 def supported(device: torch.device) -> bool:

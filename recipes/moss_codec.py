@@ -26,6 +26,7 @@ from .stacks import embedding
 
 MODEL_TYPES = ("moss-audio-tokenizer", "speech_tokenizer")
 _TOKENS = {"count": Dimension(typical=64, most=2**15)}
+_SEQUENCES = {"sequences": Dimension(typical=16, most=64, gpu_only=True)}  # each has an equal share of the tokens
 _LONGEST_RING = 2**15
 _WIDEST = 2**14
 
@@ -204,8 +205,9 @@ def _stage(
     # The ring is written before it is read, so it holds the first query's whole window and the rest of the chunk.
     capacity = window - 1 + chunk * tokens
     ring = floats("slots", heads, "capacity", size)
-    inputs = {"x": floats("count", width), "slots": ids(1), "positions": ids(1), "keys": ring, "values": ring}
-    sizes = _TOKENS | SLOTS | {"capacity": Dimension(1200, _LONGEST_RING)}
+    places = dict.fromkeys(("slots", "positions"), ids("sequences"))
+    inputs = {"x": floats("count", width), **places, "keys": ring, "values": ring}
+    sizes = _TOKENS | _SEQUENCES | SLOTS | {"capacity": Dimension(1200, _LONGEST_RING)}
     calls = []
     for index in range(stage.num_layers):
         scope = f"codec.{prefix}.{index}"

@@ -89,9 +89,12 @@ class StepBlock(Block):
 class WindowBlock(Block):
     """The block of a codec stage. `positions` counts frames; `clock` is the stage's tokens a frame, and its window."""
 
+    def product(self, ops: Ops) -> Callable[..., Tensor]:
+        return ops.steady_matmul
+
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
-        rate, window = t["clock"].unbind()
-        return self._attend(ops.attend, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
+        attend, (rate, window) = ops.attend_window or ops.attend, t["clock"].unbind()
+        return self._attend(attend, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,7 @@ class Project(Definition):
     """A float32 affine map."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        return (t["x"] @ t["weight"].T + t["bias"],)
+        return (ops.steady_matmul(t["x"], t["weight"], t["bias"]),)
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,74 @@
 """Codes to audio and back, a few frames at a time. Streaming and one-shot decoding are the same calls."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..artifacts.manifest import Codec
 from .executor import Executor, Routine, State
 from .graphs import Graphs
 
+_SIZE_STEP = 8  # between the sizes of mixed calls, beyond one stream's chunk
+
+
+class Span(NamedTuple):
+    """Codes [frames, n] that continue a slot's stream at frame `position`."""
+
+    slot: int
+    position: int
+    codes: Tensor
+
 
 class CodecRunner:
-    """A slot's stream has no state but its attention rings, so starting again at frame 0 is all the reset it needs."""
+    """A slot's stream has no state but its attention rings, so starting again at frame 0 is all the reset it needs.
+
+    Where the programs allow it, a call *mixes* frames of many streams, each frame a sequence of its own. A frame's
+    samples then do not depend on what else is in the call. Otherwise a call takes a chunk of one stream.
+    """
 
     def __init__(self, executor: Executor, spec: Codec, state: State, graphs: Graphs) -> None:
         self.spec, self.state, self._executor = spec, state, executor
-        self._lookup, self._decode = executor.routine("codec.lookup", state), executor.routine("codec.decode", state)
-        self._slot, self._position = (torch.zeros(1, dtype=torch.int64, device=executor.device) for _ in range(2))
-        self._codes = torch.zeros((spec.max_chunk, spec.codebooks), dtype=torch.int64, device=executor.device)
-        sizes = [1 << power for power in reversed(range(spec.max_chunk.bit_length()))]
+        room = _most_sequences(executor)
+        self.mixes = room > 1
+        self._chunks = [1 << power for power in reversed(range(spec.max_chunk.bit_length()))]
+        self._most = min(room, state.slots * spec.max_chunk) if self.mixes else spec.max_chunk
+        sizes = sorted({*self._chunks, *range(self._most, spec.max_chunk, -_SIZE_STEP)}, reverse=True)
+        # A row for each frame: its slot, its position and its codes.
+        self._table = torch.zeros((sizes[0], 2 + spec.codebooks), dtype=torch.int64, device=executor.device)
         # The functions hold no reference to `self`, so dropping a model frees its memory without a collection.
-        run = partial(_decode_chunk, self._lookup, self._decode, self._slot, self._position)
-        self._chunks = {size: graphs.capture(partial(run, self._codes[:size])) for size in sizes}
+        run = partial(_decode, executor.routine("codec.lookup", state), executor.routine("codec.decode", state))
+        self._calls = {size: graphs.capture(partial(run, self._table[:size], self.mixes)) for size in sizes}
 
     def decode(self, slot: int, position: int, codes: Tensor) -> Tensor:
         """Continue a slot's stream at frame `position`: codes [frames, n] -> waveform [channels, frames * hop]."""
-        codes = F.pad(codes, (0, self.spec.codebooks - codes.shape[1]), value=self.spec.codebook_size)
-        pieces = [torch.empty(0, dtype=torch.float32)]
-        self._slot.fill_(slot)
-        for start, size in self._split(len(codes)):
-            self._position.fill_(position + start)
-            self._codes[:size].copy_(codes[start : start + size])
-            pieces.append(self._chunks[size]().cpu().flatten())
-        return torch.cat(pieces).view(-1, self.spec.channels).T.contiguous()
+        return self.decode_many([Span(slot, position, codes)])[0]
+
+    def decode_many(self, spans: Sequence[Span]) -> list[Tensor]:
+        """A waveform for each span. Those of one slot must be in order."""
+        spec, lengths = self.spec, [len(span.codes) for span in spans]
+        # With numpy, since each torch operation gives up the interpreter's lock, which a busy server is slow to return.
+        table, start = np.full((sum(lengths), 2 + spec.codebooks), spec.codebook_size, np.int64), 0
+        for (slot, position, codes), length in zip(spans, lengths, strict=True):
+            rows, start = table[start : start + length], start + length
+            rows[:, 0], rows[:, 1] = slot, range(position, position + length)
+            rows[:, 2 : 2 + codes.shape[1]] = codes.numpy(force=True)
+        samples, start = np.empty((len(table), spec.hop * spec.channels), np.float32), 0
+        counts = (
+            self._mixed(table[:, 0].tolist()) if self.mixes else (n for own in lengths for _, n in self._split(own))
+        )
+        for count in counts:
+            size = min(size for size in self._calls if size >= count)
+            # Spare frames repeat the last. They compute and store the same values.
+            self._table[:size].copy_(torch.from_numpy(table[start + np.arange(size).clip(max=count - 1)]))
+            torch.from_numpy(samples[start : start + count]).copy_(self._calls[size]().view(size, -1)[:count])
+            start += count
+        parts = np.split(samples, np.cumsum(lengths, dtype=int))[:-1]
+        return [torch.from_numpy(part.reshape(-1, spec.channels).T.copy()) for part in parts]
 
     def silence(self, seconds: float, *, mono: object = False) -> Tensor:
         return torch.zeros(
@@ -66,13 +100,37 @@ class CodecRunner:
         return self._executor.routine("codec.encode", state), rounds
 
     def _split(self, frames: int) -> Iterator[tuple[int, int]]:
-        """Cover `frames` with chunks (start, size) of the sizes that were captured."""
+        """Cover one stream's `frames` with chunks (start, size)."""
         start = 0
         for size in self._chunks:
             while frames - start >= size:
                 yield start, size
                 start += size
 
+    def _mixed(self, slots: list[int]) -> Iterator[int]:
+        """How many of these frames each call takes. A ring has room for no more than a chunk beyond its window."""
+        taken, count = Counter[int](), 0
+        for slot in slots:
+            if count == self._most or taken[slot] == self.spec.max_chunk:
+                yield count
+                taken, count = Counter(), 0
+            taken[slot] += 1
+            count += 1
+        if count:
+            yield count
 
-def _decode_chunk(lookup: Routine, decode: Routine, slot: Tensor, position: Tensor, codes: Tensor) -> Tensor:
-    return decode(x=lookup(rows=codes)["x"], slots=slot, positions=position)["x"]
+
+def _most_sequences(executor: Executor) -> int:
+    """Eager programs would copy a whole ring for each sequence, so they take one."""
+    programs = (executor.program(call.program) for call in executor.plan.routines["codec.decode"])
+    sizes = [(program, program.inputs["slots"].shape[0]) for program in programs if "slots" in program.inputs]
+    most = (program.dimensions[size].most if isinstance(size, str) else size for program, size in sizes)
+    return min(most, default=1) if executor.compiled else 1
+
+
+def _decode(lookup: Routine, decode: Routine, table: Tensor, mixes: bool) -> Tensor:
+    places = table if mixes else table[:1]
+    slots, positions, codes = (
+        part.clone(memory_format=torch.contiguous_format) for part in (places[:, 0], places[:, 1], table[:, 2:])
+    )
+    return decode(x=lookup(rows=codes)["x"], slots=slots, positions=positions)["x"]

@@ -22,20 +22,20 @@ class State:
     """The caches of `slots` sequences. They start uninitialised: attention ignores what it has not written."""
 
     def __init__(self, plan: Plan, slots: int, device: torch.device) -> None:
-        self._plan, self._slots, self._device = plan, slots, device
+        self._plan, self.slots, self._device = plan, slots, device
         self.tensors: dict[str, Tensor] = {}
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self.tensors:
             spec = self._plan.state[name]
-            shape = torch.Size((self._slots, *map(int, spec.shape[1:])))
+            shape = torch.Size((self.slots, *map(int, spec.shape[1:])))
             cure = "Load with fewer slots, or build with a smaller --context."
             if shape.numel() >= 2**31:
-                raise Error(f"{self._slots} slots make the cache {name} too large for 32-bit indices. {cure}")
+                raise Error(f"{self.slots} slots make the cache {name} too large for 32-bit indices. {cure}")
             try:
                 self.tensors[name] = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self._device)
             except RuntimeError as error:
-                raise Error(f"There is not enough memory for {self._slots} slots. {cure}") from error
+                raise Error(f"There is not enough memory for {self.slots} slots. {cure}") from error
         return self.tensors[name]
 
 
@@ -120,9 +120,14 @@ class Executor:
         for call in self.plan.routines[name]:
             bound = {key: self.bound_weight(weight) for key, weight in call.weights.items()}
             bound |= {key: state[tensor] for key, tensor in call.state.items()}
-            program = self.plan.programs[call.program]
+            program = self.program(call.program)
             calls.append(_BoundCall(call, program, batch, self._runner(call.program, batch, pins or {}), bound))
         return Routine(calls)
+
+    def program(self, name: str) -> Program:
+        """Its signature as it runs here."""
+        program = self.plan.programs[name]
+        return program.narrowed() if self.compiled and self.device.type == "cpu" else program
 
     def bound_weight(self, weight: str | Rows) -> Tensor:
         if isinstance(weight, str):

@@ -155,7 +155,8 @@ class Scheduler:
 
     def _batch(self, ready: list[_Seat]) -> list[_Seat]:
         """As many as fit one bucket and one sampling variant. With more slots than that, they take turns."""
-        ready.sort(key=lambda seat: bool(seat.run.drawn) or not seat.ticket.streamed)  # first audio comes first
+        # A stream that has just begun has the least audio in hand, so it does not wait its turn.
+        ready.sort(key=lambda seat: min(len(seat.run.drawn), POLL) if seat.ticket.streamed else POLL)
         batch, room, variants = [], self._engine.capacity, ready[0].run.request.variants
         for seat in ready:
             if len(seat.run.slots) <= room and variants & seat.run.request.variants:
@@ -175,7 +176,8 @@ class Scheduler:
                 del run.drawn[end:]
                 run.finish_reason = "repetition"
             self.metrics.useful_steps += (len(run.drawn) - had) * len(run.slots)
-            seat.ticket.decode(seat.chunk)
+        Ticket.decode((seat.ticket, seat.chunk) for seat in batch)
+        for seat, run in zip(batch, runs, strict=True):
             self._seats.remove(seat)
             if run.finish_reason:
                 self._engine.release(run.slots)

@@ -1,14 +1,13 @@
 """A job's place in the scheduler, and the audio that it has made so far."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from .audio import Audio
-from .codec import CodecRunner
-from .engine import Run
+from .codec import CodecRunner, Span
 from .jobs import Job
 
 _MOST_UNREAD = 30.0  # seconds of audio
@@ -56,14 +55,6 @@ class Ticket:
     def started(self) -> None:
         self._tapes.append(_Tape())
 
-    def decode(self, chunk: int) -> None:
-        """Decode a run's new frames, while it still has its slot. Pieces are the same however it was scheduled."""
-        run, tape = self.job.runs[chunk], self._tapes[chunk]
-        if self._codec and run.finish_reason != "error":
-            while (left := run.length - tape.frames) >= (size := self._piece(tape)) or (left and run.finish_reason):
-                tape.waveforms.append(self._decode(self._codec, run, tape.frames, min(size, left)))
-                tape.frames += min(size, left)
-
     def end(self, reason: str) -> None:
         self.finish_reason = reason
         self.notify()
@@ -73,13 +64,29 @@ class Ticket:
         assert self._codec is not None
         return min(tape.frames + 1, self._codec.spec.max_chunk)
 
-    def _decode(self, codec: CodecRunner, run: Run, start: int, frames: int) -> Tensor:
-        job = self.job
-        if job.prefix is not None and not start:  # the new frames continue the clip, so the codec must have heard it
-            codec.decode(run.slots[0], 0, job.prefix)
+    def _undecoded(self, chunk: int) -> Iterator[tuple[Span, bool]]:
+        """A run's pieces that are complete, each with whether it is to be heard. They are the same in any schedule."""
+        job, run, tape = self.job, self.job.runs[chunk], self._tapes[chunk]
+        if self._codec is None or run.finish_reason == "error":
+            return
         lead = 0 if job.prefix is None else len(job.prefix)
-        waveform = codec.decode(run.slots[0], lead + start, job.frames(run, start, frames))
-        return waveform.mean(0, keepdim=True) if job.settings.given.get("mono") else waveform
+        while (left := run.length - tape.frames) >= (size := self._piece(tape)) or (left and run.finish_reason):
+            if job.prefix is not None and not tape.frames:  # the frames continue the clip, so the codec must hear it
+                yield Span(run.slots[0], 0, job.prefix), False
+            yield Span(run.slots[0], lead + tape.frames, job.frames(run, tape.frames, min(size, left))), True
+            tape.frames += min(size, left)
+
+    @staticmethod
+    def decode(runs: Iterable[tuple["Ticket", int]]) -> None:
+        """Decode the new frames of these tickets' chunks together, while they still have their slots."""
+        pieces = [(ticket, chunk, *piece) for ticket, chunk in runs for piece in ticket._undecoded(chunk)]
+        if not pieces or (codec := pieces[0][0]._codec) is None:
+            return
+        waveforms = codec.decode_many([span for _, _, span, _ in pieces])
+        for (ticket, chunk, _, heard), waveform in zip(pieces, waveforms, strict=True):
+            if heard:
+                mono = ticket.job.settings.given.get("mono")
+                ticket._tapes[chunk].waveforms.append(waveform.mean(0, keepdim=True) if mono else waveform)
 
     def hand_over(self) -> None:
         """Move the audio that is next in order to `pieces`."""

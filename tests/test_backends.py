@@ -11,6 +11,7 @@ from support import LOCAL, NANO, NANO_DATA, TEXT, V15, documented, edited_bundle
 import framekiln
 from framekiln.aot import selection, tensorrt
 from framekiln.aot.compiling import obtain, plan_build, tasks_of
+from framekiln.aot.torch_tensorrt import ROUTE, installed
 from framekiln.artifacts.bundle import Bundle
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
@@ -176,14 +177,47 @@ def test_an_engine_of_another_release_or_with_no_library_is_refused(text_bundle,
         framekiln.load(bundle)
 
 
+def test_a_route_that_is_unknown_or_not_installed_is_refused(monkeypatch):
+    for route, message in (("torch", "onnx.*torch-tensorrt"), ("torch-tensorrt", "needs a GPU and torch-tensorrt-rtx")):
+        monkeypatch.setenv(ROUTE, route)
+        with pytest.raises(framekiln.Error, match=message):
+            tensorrt.toolchain(torch.device("cpu"))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_engines_replay_in_the_graph_and_keep_their_cache(built, dtype):
-    options = {"device": "cuda", "backend": "tensorrt", "codec": "none", "context": 256, "dtype": dtype}
-    bundle = built(f"nano-{dtype}", NANO / "checkpoint", **options)
+@pytest.mark.parametrize("route", ["onnx", "torch-tensorrt"])
+@pytest.mark.parametrize(
+    ("folder", "dtype"), [(NANO, "float16"), (LOCAL, "bfloat16"), (V15, "bfloat16")], ids=["nano", "local", "v1.5"]
+)
+def test_engines_replay_in_the_graph_keep_their_cache_and_rebind(tmp_path, monkeypatch, folder, dtype, route):
+    if route != "onnx" and not installed():
+        pytest.skip("needs Torch-TensorRT")
+    monkeypatch.setenv(ROUTE, route)
+    options = {"backend": "tensorrt", "codec": "none", "context": 256, "dtype": dtype, "batch": 2}
+    bundle = framekiln.build(folder / "checkpoint", tmp_path / "bundle", **options)
+    (build,) = Bundle.open(bundle).manifest.builds
+    assert build.toolchains["tensorrt"]["route"] == route
+    assert backends_of(bundle)["code.head"] == "tensorrt"
+    assert all(bool(item.cache) == engines.is_rtx() for item in build.artifacts if item.backend == "tensorrt")
+
+    for module in ("onnx", "torch_tensorrt"):
+        monkeypatch.setitem(sys.modules, module, None)
     checks = framekiln.verify(bundle)
     assert all(check.passed for check in checks)
-    assert "graph (batch 1)" in [check.name for check in checks]
-    assert backends_of(bundle)["code.head"] == "tensorrt"
-    assert len(list((bundle / "programs").glob("*.cache"))) == 6 * engines.is_rtx()
+    assert "graph (batch 2)" in [check.name for check in checks]
     assert len(framekiln.load(bundle).generate(TEXT, **SHORT).codes) == 9
+    if folder == NANO:
+        tuned = edited_checkpoint(
+            NANO / "checkpoint-safetensors", tmp_path / "tuned", tensors=lambda t: t["transformer.ln_f.weight"].neg_()
+        )
+        assert all(check.passed for check in framekiln.verify(framekiln.rebind(bundle, tuned, bundle), against=tuned))
+
+
+@pytest.mark.gpu
+def test_auto_times_engines_beside_inductor(tmp_path):
+    options = {"backend": "auto", "only": "frame", "dtype": "float16", "batch": 2}
+    (build,) = Bundle.open(framekiln.build(NANO / "checkpoint", tmp_path / "bundle", **options)).manifest.builds
+    assert all(set(times) == {"inductor", "tensorrt"} for times in build.timings.values())
+    assert all(
+        item.backend == min(build.timings[item.name], key=build.timings[item.name].get) for item in build.artifacts
+    )

@@ -4,9 +4,11 @@ import itertools
 
 import pytest
 import torch
-from support import CODEC, CODEC_CASES, CODEC_DATA, NANO, assert_within
+from support import CODEC, CODEC_CASES, CODEC_DATA, NANO, assert_within, edited_bundle
 
 import framekiln
+from framekiln.aot.eager import eager_executor
+from framekiln.runtime import codec
 from framekiln.runtime.executor import State
 
 TOLERANCE = CODEC_CASES["tolerance"]
@@ -50,6 +52,42 @@ def test_stream(models, layout, case):
     with model._turn():
         pieces = [model._codec.decode(1, start, codes) for start, codes in chunks]
     assert_within(torch.cat(pieces, dim=1), CODEC_DATA[case["expected"]], TOLERANCE["waveform_abs"])
+
+
+def test_streams_that_share_calls_sound_as_they_do_alone(nano, monkeypatch):
+    """Only a GPU's programs mix streams, so on a CPU the eager ones stand in."""
+    plan, executor = nano.manifest.plan, nano._executor
+    if nano.device.type == "cpu":
+        monkeypatch.setattr(codec, "_most_sequences", lambda _: 20)
+        executor = eager_executor(plan, nano.device, executor.weight)
+    generator = torch.Generator().manual_seed(0)
+    streams = [torch.randint(64, (plan.codec.window + 30, n), generator=generator) for n in (6, 3, 6)]
+    heard, at = [[], [], []], [0, 0, 0]
+    with executor.active():
+        runner = codec.CodecRunner(executor, plan.codec, State(plan, 3, nano.device), executor.graphs())
+        assert runner.mixes
+        while min(at) < len(streams[0]):
+            spans = []
+            for slot, most in torch.randint(12, (5, 2), generator=generator).tolist():
+                spans.append(codec.Span(slot := slot % 3, at[slot], streams[slot][at[slot] : at[slot] + most]))
+                at[slot] += len(spans[-1].codes)
+            for span, waveform in zip(spans, runner.decode_many(spans), strict=True):
+                heard[span.slot].append(waveform)
+    for pieces, codes in zip(heard, streams, strict=True):
+        bound = TOLERANCE["waveform_abs"] if nano.device.type == "cpu" else 0
+        assert_within(torch.cat(pieces, dim=1), nano.decode(codes).waveform, bound)
+
+
+def test_a_bundle_whose_codec_takes_one_sequence_runs_and_rebinds(cpu_bundle, cpu_nano, tmp_path):
+    def narrow(manifest):
+        for program in manifest["plan"]["programs"].values():
+            if program["dimensions"].pop("sequences", None):
+                program["inputs"]["slots"]["shape"] = program["inputs"]["positions"]["shape"] = [1]
+
+    old = edited_bundle(cpu_bundle, tmp_path / "old", narrow)
+    rebound = framekiln.rebind(old, NANO / "checkpoint", tmp_path / "new", codec=CODEC / "checkpoint")
+    codes = CODEC_DATA[CODEC_CASES["decode"][0]["input"]]
+    assert_within(framekiln.load(rebound).decode(codes).waveform, cpu_nano.decode(codes).waveform, 0)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -304,7 +304,8 @@ def test_what_the_command_refuses(run, server, cpu_bundle, text_bundle):
     assert "key is empty" in run("serve", cpu_bundle, "--port", 0, "--api-key", "", status=2).err
 
 
-def test_bench_with_concurrency(run, cpu_bundle):
-    loads = json.loads(run("bench", cpu_bundle, "--concurrency", "1,3", "--steps", 4, "--json").out)
+@pytest.mark.parametrize("pace", [(), ("--paced",)], ids=["back to back", "paced"])
+def test_bench_with_concurrency(run, cpu_bundle, pace):
+    loads = json.loads(run("bench", cpu_bundle, "--concurrency", "1,3", *pace, "--steps", 4, "--json").out)
     assert [load["streams"] for load in loads] == [1, 3]
     assert all(0 < load["first_audio_ms"] <= load["first_audio_p95_ms"] for load in loads)
