@@ -88,8 +88,7 @@ def _build(builder: Any, network: Any, program: Program, ranges: Ranges) -> byte
     trt, config = library(), builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)
     config.max_aux_streams = 0
-    if is_rtx():
-        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or a call allocates, and cannot be captured
+    # Not REQUIRE_USER_ALLOCATION: with it, TensorRT-RTX 1.4 crashes at the first call of an engine with a dynamic size.
     config.add_optimization_profile(_profile(builder, network, program, ranges))
     if (engine := builder.build_serialized_network(network, config)) is None:
         raise Error("TensorRT's builder refused it; try a smaller --context, or build with --backend inductor")

@@ -1,7 +1,7 @@
 """A traced program as a TensorRT network, by Torch-TensorRT's converters. Importing that library takes a GPU.
 
-Its own entry points also build the engine, without the flag that graph capture needs, and log a failure instead of
-raising it. So this stops at the network.
+Its own entry points also build the engine, under names of their choosing, and log a failure instead of raising it. So
+this stops at the network.
 """
 
 import sys

@@ -19,6 +19,8 @@ KERNELS = (
     "_sample_kernel",
     "_ring_attend_kernel",
     "_ring_write_kernel",
+    "_segments_kernel",
+    "_split_kernel",
     "_steady_kernel",
 )
 

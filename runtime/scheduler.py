@@ -3,8 +3,8 @@
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from . import repetition
@@ -34,6 +34,13 @@ class _Seat:
     chunk: int
     run: Run
     prefill: Iterator[None] | None = None  # takes one chunk of the prompt at a time, until the run may step
+
+    @cached_property
+    def holdings(self) -> dict[bytes, int]:
+        """The slot of each of its prompts."""
+        return {
+            rows.numpy().tobytes(): slot for slot, rows in zip(self.run.slots, self.run.request.branches, strict=True)
+        }
 
 
 class Scheduler:
@@ -147,11 +154,9 @@ class Scheduler:
 
     def _holder(self, rows: Tensor) -> int | None:
         """The slot of a running request that has this very prompt."""
-        for run in (seat.run for seat in self._seats if not seat.prefill):
-            for slot, theirs in zip(run.slots, run.request.branches, strict=True):
-                if torch.equal(rows, theirs):
-                    return slot
-        return None
+        prompt = rows.numpy().tobytes()
+        holders = (seat for seat in self._seats if not seat.prefill and prompt in seat.holdings)
+        return next((seat.holdings[prompt] for seat in holders), None)
 
     def _batch(self, ready: list[_Seat]) -> list[_Seat]:
         """As many as fit one bucket and one sampling variant. With more slots than that, they take turns."""

@@ -11,6 +11,7 @@ from .codec import CodecRunner, Span
 from .jobs import Job
 
 _MOST_UNREAD = 30.0  # seconds of audio
+_SLACK = 4  # steps that a round may take even if a whole chunk is complete sooner, so that codec calls are fuller
 
 
 @dataclass
@@ -50,7 +51,9 @@ class Ticket:
         if not self.streamed:
             return None
         tape = self._tapes[chunk]
-        return max(1, tape.frames + self._piece(tape) - len(self.job.runs[chunk].drawn))
+        assert self._codec is not None
+        least = _SLACK if self._codec.mixes and tape.frames >= self._codec.spec.max_chunk else 1
+        return max(least, tape.frames + self._piece(tape) - len(self.job.runs[chunk].drawn))
 
     def started(self) -> None:
         self._tapes.append(_Tape())

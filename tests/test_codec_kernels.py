@@ -22,6 +22,7 @@ def seeded_and_interpreted(monkeypatch):
         for module in (steady_triton, window_triton):
             monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
         monkeypatch.setattr(steady_triton, "_PROGRAMS", 3)
+        monkeypatch.setattr(steady_triton, "_FEW", 4096)
 
 
 def random(*shape):
@@ -30,7 +31,13 @@ def random(*shape):
 
 @pytest.mark.parametrize(
     ("rows", "n", "k", "norm", "rest", "activation"),
-    [(1, 5, 7, False, False, "none"), (19, 70, 130, True, False, "gelu"), (300, 500, 70, False, True, "none")],
+    [
+        (1, 5, 7, False, False, "none"),
+        (35, 70, 130, True, False, "gelu"),
+        (3, 65, 1100, False, True, "none"),
+        (70, 70, 700, True, True, "gelu"),
+        (300, 900, 50, False, True, "none"),
+    ],
 )
 def test_matmul(rows, n, k, norm, rest, activation):
     norms, bias = (random(k), random(k)) if norm else (None, None), random(n) if rest else None
@@ -42,10 +49,10 @@ def test_matmul(rows, n, k, norm, rest, activation):
 @pytest.mark.gpu
 def test_a_row_is_exact_and_the_same_among_any_number_of_others():
     x, weight = random(2048, 3072), random(768, 3072) / 3072**0.5
-    whole = steady_triton.matmul(x, weight)
-    assert_within(whole, (x.double() @ weight.double().T).float(), 1e-5)
+    assert_within(steady_triton.matmul(x, weight), (x.double() @ weight.double().T).float(), 1e-5)
+    whole = steady_triton.matmul(x, weight, activation="gelu")
     for rows in (1, 2, 16, 40, 100, 300, 1000):
-        assert torch.equal(steady_triton.matmul(x[-rows:], weight), whole[-rows:])
+        assert torch.equal(steady_triton.matmul(x[-rows:], weight, activation="gelu"), whole[-rows:])
 
 
 @pytest.mark.parametrize(

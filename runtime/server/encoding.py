@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
+import numpy as np
 
 from ..audio import Audio
 
@@ -43,12 +44,17 @@ class Encoder:
         self._stream: Any = None
         self._samples = 0
 
+    def is_quick(self, piece: Audio) -> bool:
+        """Whether feeding it takes less than handing the work to another thread would."""
+        return KINDS[self._name].codec == "pcm_s16le" and self._speed == 1 and self._streamed and piece.seconds < 2
+
     def feed(self, piece: Audio) -> bytes:
         layout = "mono" if len(piece.waveform) == 1 else "stereo"
         if self._stream is None:
             self._open(piece.sample_rate, layout)
         if piece.waveform.numel():
-            frame = av.AudioFrame.from_ndarray(piece.waveform.clamp(-1, 1).contiguous().numpy(), "fltp", layout)
+            samples = np.ascontiguousarray(piece.waveform.numpy().clip(-1, 1))  # torch would wake a team of threads
+            frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
             frame.sample_rate, frame.pts = piece.sample_rate, self._samples
             self._samples += frame.samples
             self._encode(frame)

@@ -58,7 +58,7 @@ class SpeechResponse(Response):
                     service.meters.first_audio.observe(time.perf_counter() - began)
                 heard, last = True, piece.finish_reason
                 service.meters.audio.inc(piece.seconds)
-                body = await run_in_threadpool(encoder.feed, piece)
+                body = encoder.feed(piece) if encoder.is_quick(piece) else await run_in_threadpool(encoder.feed, piece)
                 if events:
                     body = _event("delta", audio=base64.b64encode(body).decode()) if body else b""
                     body += _event("done", usage=_usage(ticket), finish_reason=last) if last else b""
