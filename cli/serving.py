@@ -1,5 +1,6 @@
 """`framekiln serve`."""
 
+import gc
 import signal
 import socket
 import sys
@@ -41,6 +42,7 @@ def serve(
     limits = Limits(max_text, max_body, max_queue)
     with _bound(host, port) as listener:
         app = create_app(load_model(bundle, device, slots), voices=voices, api_key=api_key, limits=limits)
+        gc.freeze()  # a full collection of torch's objects and the model's would hold up every stream
         try:
             listener.listen(2048)
         except OSError as error:

@@ -12,6 +12,7 @@ from .engine import Engine, Run
 from .tickets import Ticket
 
 POLL = 8  # the most steps between looks at the device's output
+_MOST_PENDING = 4  # seats that await their prefill while anyone is listening, since seating takes time too
 
 
 @dataclass
@@ -57,6 +58,10 @@ class Scheduler:
     @property
     def idle(self) -> bool:
         return not (self._arriving or self._waiting or self._seats)
+
+    @property
+    def _listening(self) -> bool:
+        return any(seat.ticket.streamed and not seat.prefill for seat in self._seats)
 
     def submit(self, ticket: Ticket) -> None:
         self._arriving.append(ticket)
@@ -113,6 +118,8 @@ class Scheduler:
         while ticket := self._next_in_line():
             if ticket.job.width > len(self._engine.free):
                 return True
+            if sum(bool(seat.prefill) for seat in self._seats) >= _MOST_PENDING and self._listening:
+                break
             job = ticket.job
             run = Run(job.next_request(), self._engine.acquire(job.width))
             self._seats.append(_Seat(ticket, len(job.runs), run, self._prefilling(run)))
@@ -125,8 +132,7 @@ class Scheduler:
 
     def _prefill(self) -> bool:
         """While anyone is listening, one chunk a round. Returns whether there was any to do."""
-        listening = any(seat.ticket.streamed and not seat.prefill for seat in self._seats)
-        pending, spent = [seat for seat in self._seats if seat.prefill], False
+        pending, listening, spent = [seat for seat in self._seats if seat.prefill], self._listening, False
         for seat in pending:
             if spent and any(self._holder(rows) is None for rows in seat.run.request.branches):  # a copy is quick
                 break

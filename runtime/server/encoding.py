@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ..audio import Audio
 
 class _Kind(NamedTuple):
     media_type: str
-    container: str
+    container: str | None  # None: bare samples
     codec: str
     rate: int | None = None  # None: the model's own
 
@@ -24,7 +25,7 @@ KINDS = {
     "aac": _Kind("audio/aac", "adts", "aac"),
     "flac": _Kind("audio/flac", "flac", "flac"),
     "wav": _Kind("audio/wav", "wav", "pcm_s16le"),
-    "pcm": _Kind("audio/pcm", "s16le", "pcm_s16le", 24000),  # and mono: clients assume both
+    "pcm": _Kind("audio/pcm", None, "pcm_s16le", 24000),  # and mono: clients assume both
 }
 
 
@@ -41,16 +42,17 @@ class Encoder:
     def __init__(self, name: str, speed: float, *, streamed: bool) -> None:
         self._name, self._speed, self._streamed = name, speed, streamed
         self._sink = _Pipe() if streamed else io.BytesIO()
+        self._graph: Any = None
         self._stream: Any = None
         self._samples = 0
 
     def is_quick(self, piece: Audio) -> bool:
         """Whether feeding it takes less than handing the work to another thread would."""
-        return KINDS[self._name].codec == "pcm_s16le" and self._speed == 1 and self._streamed and piece.seconds < 2
+        return KINDS[self._name].container is None and self._speed == 1 and piece.seconds < 2
 
     def feed(self, piece: Audio) -> bytes:
         layout = "mono" if len(piece.waveform) == 1 else "stereo"
-        if self._stream is None:
+        if self._graph is None:
             self._open(piece.sample_rate, layout)
         if piece.waveform.numel():
             samples = np.ascontiguousarray(piece.waveform.numpy().clip(-1, 1))  # torch would wake a team of threads
@@ -60,8 +62,9 @@ class Encoder:
             self._encode(frame)
         if piece.finish_reason:
             self._encode(None)
-            self._container.mux(self._stream.encode(None))
-            self._container.close()
+            if self._stream is not None:
+                self._container.mux(self._stream.encode(None))
+                self._container.close()
         elif not self._streamed:
             return b""
         content = self._sink.getvalue()
@@ -71,23 +74,32 @@ class Encoder:
 
     def _open(self, rate: int, layout: str) -> None:
         kind = KINDS[self._name]
-        options = {"flush_packets": "1", "page_duration": "80000"}  # or Ogg holds a second back
-        self._container = av.open(self._sink, "w", kind.container, container_options=options)
-        rates = av.Codec(kind.codec, "w").audio_rates or [rate]
-        wanted = kind.rate or min(rates, key=lambda other: abs(other - rate))
-        self._stream = self._container.add_stream(kind.codec, wanted, layout="mono" if self._name == "pcm" else layout)
-        self._container.start_encoding()
-        self._graph = graph = av.filter.Graph()
-        source = graph.add_abuffer(format="fltp", sample_rate=rate, layout=layout, time_base=Fraction(1, rate))
         # One filter changes the tempo by half at most.
         tempos = [] if self._speed == 1 else [self._speed] if self._speed >= 0.5 else [self._speed**0.5] * 2
-        graph.link_nodes(source, *(graph.add("atempo", str(tempo)) for tempo in tempos), graph.add("abuffersink"))
+        filters = [("atempo", str(tempo)) for tempo in tempos]
+        if kind.container is None:
+            filters.append(("aformat", f"sample_fmts=s16:sample_rates={kind.rate}:channel_layouts=mono"))
+        else:
+            options = {"flush_packets": "1", "page_duration": "80000"}  # or Ogg holds a second back
+            self._container = av.open(self._sink, "w", kind.container, container_options=options)
+            rates = av.Codec(kind.codec, "w").audio_rates or [rate]
+            wanted = kind.rate or min(rates, key=lambda other: abs(other - rate))
+            self._stream = self._container.add_stream(kind.codec, wanted, layout=layout)
+            self._container.start_encoding()
+        self._graph = graph = av.filter.Graph()
+        with suppress(AttributeError):  # older releases of PyAV have no say in it
+            graph.threads = 1  # or each request starts a thread for every core
+        source = graph.add_abuffer(format="fltp", sample_rate=rate, layout=layout, time_base=Fraction(1, rate))
+        graph.link_nodes(source, *(graph.add(*step) for step in filters), graph.add("abuffersink"))
         graph.configure()
 
     def _encode(self, frame: av.AudioFrame | None) -> None:
         self._graph.push(frame)
         for paced in self._paced():
-            self._container.mux(self._stream.encode(paced))
+            if self._stream is None:
+                self._sink.write(memoryview(paced.planes[0])[: 2 * paced.samples])
+            else:
+                self._container.mux(self._stream.encode(paced))
 
     def _paced(self) -> Iterator[Any]:
         while True:

@@ -5,6 +5,7 @@ import io
 import logging
 import threading
 from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,6 +44,7 @@ class Service:
         self.failure: Exception | None = None  # of the last round that had work
         self.meters = Meters(model, lambda: self.open)
         self._scheduler, self._work, self._closed = model._turn.scheduler, threading.Event(), False
+        self._clerk = ThreadPoolExecutor(1, "framekiln-intake")
         self._thread = threading.Thread(target=self._drive, name="framekiln-scheduler", daemon=True)
         self._thread.start()
 
@@ -50,6 +52,7 @@ class Service:
         self._closed = True
         self._work.set()
         self._thread.join()
+        self._clerk.shutdown()
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -61,6 +64,11 @@ class Service:
             yield
         finally:
             self.open -= 1
+
+    async def take_in(self, request: SpeechRequest) -> Ticket:
+        """Requests with no clip to wait for share one thread. Many would crowd the scheduler out of the interpreter."""
+        threads = None if request.ref_audio else self._clerk
+        return await asyncio.get_running_loop().run_in_executor(threads, self.ticket, request)
 
     def ticket(self, request: SpeechRequest) -> Ticket:
         """Check a request, and encode its clip. This blocks."""
