@@ -21,7 +21,7 @@ from .worker import Job
 
 MOST_WORKERS = 12
 _WORKER_MEMORY = 2 * 2**30
-_UNKEYED = re.compile("(TORCH|AOT_)INDUCTOR_(?!CACHE_DIR)")  # variables that would change the code and not its key
+_UNKEYED = re.compile("(TORCH|AOT_)INDUCTOR_")  # variables that would change the code and not its key
 
 
 def module_command(module: str) -> tuple[list[str], dict[str, str]]:
@@ -34,6 +34,11 @@ class _Worker:
     def __init__(self, environment: Mapping[str, str], log: Path) -> None:
         command, inherited = module_command("aot.worker")
         kept = {name: value for name, value in inherited.items() if not _UNKEYED.match(name)}
+        # Two processes that compile the same code in one Inductor folder can package each other's half-written files.
+        folders = {
+            "TRITON_CACHE_DIR": str(log.with_name("triton")),
+            "TORCHINDUCTOR_CACHE_DIR": str(log.with_suffix("")),
+        }
         self.log, self.output = log, Path()
         with log.open("wb") as errors:
             self._process = subprocess.Popen(
@@ -41,7 +46,7 @@ class _Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env={**kept, **environment},
+                env={**folders, **kept, **environment},
                 bufsize=0,
                 process_group=0,
             )

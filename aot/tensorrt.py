@@ -63,11 +63,10 @@ def environment(device_type: str) -> dict[str, str]:
 
 
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
-    # Under a graph a step's shapes cannot follow its position anyway.
     if route(device) == "onnx":
-        output.write_bytes(build_engine(to_onnx(program, batch, whole_caches=True), program, batch))
+        output.write_bytes(build_engine(to_onnx(program, batch, engine=True), program, batch))
         return
-    exported, ranges = export_portable(program, batch, whole_caches=True), _ranges(program, batch)
+    exported, ranges = export_portable(program, batch, engine=True), _ranges(program, batch)
     builder, network, _constants = torch_tensorrt.to_network(exported, program, ranges)
     output.write_bytes(_build(builder, network, program, ranges))
 

@@ -31,9 +31,9 @@ def installed() -> str | None:
 
 
 def _triangular_sum(x: Tensor, dim: int) -> Tensor:
-    """`cumsum`, whose converter makes a loop that TensorRT-RTX does not build."""
+    """`cumsum`, whose converter makes a loop that TensorRT-RTX does not build. A matrix product might round more."""
     ids = torch.arange(x.shape[dim], device=x.device)
-    return (x.movedim(dim, -1) @ (ids[:, None] <= ids).to(x.dtype)).movedim(-1, dim)
+    return (x.movedim(dim, -1)[..., None, :] * (ids <= ids[:, None]).to(x.dtype)).sum(-1).movedim(-1, dim)
 
 
 _RESPELT = {
@@ -62,7 +62,7 @@ def to_network(exported: ExportedProgram, program: Program, ranges: Ranges) -> t
 
     settings, inputs = CompilationSettings(use_explicit_typing=True, assume_dynamic_shape_support=True), []
     for spec in program.inputs.values():
-        least, typical, most = ([sizes.get(n, n) for n in spec.shape] for sizes in ranges)  # type: ignore[call-overload]
+        least, typical, most = ([own[n] if isinstance(n, str) else n for n in spec.shape] for own in ranges)
         shape = {"shape": least} if least == most else {"min_shape": least, "opt_shape": typical, "max_shape": most}
         inputs.append(Input(**shape, dtype=getattr(torch, spec.dtype)))
     decompositions = get_decompositions() | _RESPELT

@@ -1,13 +1,14 @@
-"""The definitions' steps spelt for ONNX, which has no in-place inputs, and for runtimes that rank ties in any order."""
+"""The definitions' steps spelt for ONNX and TensorRT, which have no in-place inputs and rank ties in any order."""
 
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import attention, sampling
-from .matvec import matvec
+from .matvec import ACTIVATIONS, matvec, normalise
 from .ops import Ops
 
 
@@ -17,14 +18,17 @@ class DeferredWrites:
     def __init__(self) -> None:
         self._writes: dict[Tensor, tuple[attention.Index, Tensor]] = {}
 
-    def ops(self, *, whole_caches: bool = False) -> Ops:
-        """With `whole_caches` a step ignores `span`, so that its shapes never change."""
-        attend = partial(attention.attend, forms=attention.Forms(gather=self._gather, write=self._write))
+    def ops(self, *, engine: bool = False) -> Ops:
+        """For a TensorRT `engine` a step ignores `span`, so that its shapes never change."""
+        forms = attention.Forms(gather=self._gather, write=self._write)
+        attend = partial(attention.attend, forms=forms._replace(mix=_mix_by_sums) if engine else forms)
 
         def attend_whole(qkv: Tensor, keys: Tensor, *rest: Any, span: int) -> Tensor:
             return attend(qkv, keys, *rest, span=keys.shape[2])
 
-        return Ops(matvec, matvec, attend_whole if whole_caches else attend, attend, _sample)
+        if engine:
+            return Ops(_matvec_rounding_bias, _matvec_rounding_bias, attend_whole, attend, _sample)
+        return Ops(matvec, matvec, attend, attend, _sample)
 
     def outputs(self) -> list[Tensor]:
         """Each cache's new rows [n, size], then where they go [n] in a cache viewed as rows of that size."""
@@ -45,6 +49,32 @@ class DeferredWrites:
             held, entry = torch.arange(span, device=old.device)[:, None], entries[:, None]
             return torch.where(held < entry, old, new)
         return old.scatter(2, entries[:, None].expand(new.shape), new)
+
+
+def _mix_by_sums(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """TensorRT-RTX 1.4 folds the caches' casts into a matrix product, and then misreads or refuses the other factor."""
+    weights = torch.where(visible, (q[..., None, :] * k[..., None, :, :]).sum(-1), -torch.inf).softmax(-1)
+    return (weights[..., None] * v[..., None, :, :]).sum(-2)
+
+
+def _matvec_rounding_bias(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_bias: Tensor | None = None,
+    *,
+    eps: float = 0.0,
+    activation: str = "none",
+    **rest: Any,
+) -> Tensor:
+    """A bias and an activation after it stay in the model's dtype. In float32, TensorRT-RTX 1.4 makes NaN of them."""
+    if bias is None or activation == "none":
+        return matvec(x, weight, bias, norm_weight, norm_bias, eps=eps, activation=activation, **rest)
+    assert all(value is None for value in rest.values())
+    if norm_weight is not None:
+        x = normalise(x, norm_weight, norm_bias, eps)
+    return ACTIVATIONS[activation](F.linear(x.to(weight.dtype), weight, bias)).float()
 
 
 def _sample(logits: Tensor, controls: Tensor, seen: Tensor, *rest: Any) -> tuple[Tensor, ...]:

@@ -7,11 +7,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from support import contents, edited_checkpoint
 
 import framekiln
+from framekiln.aot.pool import _Worker
 from framekiln.artifacts.bundle import Bundle
 
 
@@ -85,3 +87,13 @@ def test_what_appears_at_the_output_during_a_build_is_kept(text_checkpoint, text
             progress=lambda line: line.startswith("Check") and (output / "notes.txt").write_text("mine"),
         )
     assert contents(output) == contents(text_bundle) | {"notes.txt": b"mine"}
+
+
+def test_no_two_compilers_share_an_inductor_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "shared")
+    with mock.patch("subprocess.Popen") as start:
+        for name in ("0.log", "1.log"):
+            _Worker({}, tmp_path / name)
+    assert [call.kwargs["env"]["TORCHINDUCTOR_CACHE_DIR"] for call in start.mock_calls if "env" in call.kwargs] == [
+        str(tmp_path / name) for name in "01"
+    ]
