@@ -14,15 +14,18 @@ if TYPE_CHECKING:  # importing the runtime is part of what a cold start times
 
 TEXT = "The kiln was lit before dawn, and by noon the whole valley could smell the clay."
 VOICE_FRAMES = 50
+VOICE_WORDS = "We had stacked the pots the night before, three shelves deep."
 
 
 def sample_voice(plan: "Plan") -> "Voice":
     """Four seconds of seeded random codes, or less in a small context. Time does not depend on what they say."""
     from ..runtime.voice import Voice
 
-    decoder = plan.decoder
-    shape = (max(1, min(VOICE_FRAMES, decoder.context // 8)), len(decoder.columns) - 1)
-    return Voice(torch.randint(decoder.columns[1] - 1, shape, generator=torch.Generator().manual_seed(0)))
+    decoder, masked = plan.decoder, plan.decoder.masked
+    frames, size = (4 * masked.frame_rate, masked.mask_id) if masked else (VOICE_FRAMES, decoder.columns[1] - 1)
+    shape = (max(1, min(frames, decoder.context // 8)), len(decoder.columns) - 1)
+    codes = torch.randint(size, shape, generator=torch.Generator().manual_seed(0))
+    return Voice(codes, VOICE_WORDS if masked else None)
 
 
 def first_output(model: "Model") -> None:

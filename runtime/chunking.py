@@ -35,7 +35,7 @@ def split_text(text: str, count: Count, budget: int) -> list[str]:
     pieces: list[str] = []
     for sentence in _cut_at(_tidy(text), _SENTENCE_MARKS):
         for clause in _cut_at(sentence, _CLAUSE_MARKS) if count(sentence) > budget else [sentence]:
-            pieces += _cut_to_fit(clause, count, budget)
+            pieces += cut_to_fit(clause, count, budget)
     chunks = pieces[:1]
     for piece in pieces[1:]:
         if is_speakable(chunks[-1]) and is_speakable(piece) and count(chunks[-1]) + count(piece) > budget:
@@ -45,7 +45,11 @@ def split_text(text: str, count: Count, budget: int) -> list[str]:
     return chunks if len(chunks) > 1 else [text]
 
 
-def whole_sentences(pieces: Iterable[str]) -> Iterator[str]:
+def _worth_saying(text: str) -> bool:
+    return sum(len(character.encode(errors="replace")) for character in text if character.isalnum()) >= _SHORTEST
+
+
+def whole_sentences(pieces: Iterable[str], enough: Callable[[str], bool] = _worth_saying) -> Iterator[str]:
     """Text that arrives piece by piece, as soon as a sentence of it is known to have ended. Short ones go together.
 
     The cuts depend on the text alone, and not on how it was divided.
@@ -53,16 +57,12 @@ def whole_sentences(pieces: Iterable[str]) -> Iterator[str]:
     text = ""
     for piece in pieces:
         text += piece
-        while end := next((end for end in _SENTENCE_END.finditer(text) if _worth_saying(text[: end.end()])), None):
+        while end := next((end for end in _SENTENCE_END.finditer(text) if enough(text[: end.end()])), None):
             if not is_speakable(text[end.end() :]):
                 break
             yield text[: end.end()].strip()
             text = text[end.end() :]
     yield text.strip()
-
-
-def _worth_saying(text: str) -> bool:
-    return sum(len(character.encode(errors="replace")) for character in text if character.isalnum()) >= _SHORTEST
 
 
 def _tidy(text: str) -> str:
@@ -72,20 +72,20 @@ def _tidy(text: str) -> str:
     return text[0].upper() + text[1:] + ("." if text[-1].isalnum() else "")
 
 
-def _inside_numbers(text: str) -> set[int]:
+def inside_numbers(text: str) -> set[int]:
     """The places where a cut would divide a number such as 3.5, 1,000 or 12:30."""
     return {place for number in _NUMBER.finditer(text) for place in range(number.start() + 1, number.end())}
 
 
 def _cut_at(text: str, marks: str) -> list[str]:
     """Cut after each run of marks, with the closers that follow it."""
-    barred = _inside_numbers(text)
+    barred = inside_numbers(text)
     runs = re.finditer(f"[{re.escape(marks)}][{re.escape(marks + _CLOSERS)}]*", text)
     cuts = [0, *(run.end() for run in runs if run.end() not in barred), len(text)]
     return [piece for start, stop in pairwise(cuts) if (piece := text[start:stop].strip())]
 
 
-def _cut_to_fit(text: str, count: Count, budget: int) -> Iterator[str]:
+def cut_to_fit(text: str, count: Count, budget: int) -> Iterator[str]:
     # No token is this long, so looking further ahead would only make a long text take quadratic time.
     horizon = 64 * budget
     while text and count(text[:horizon]) > budget:
@@ -105,7 +105,7 @@ def _cut_to_fit(text: str, count: Count, budget: int) -> Iterator[str]:
 
 def _better_cut(text: str, cut: int) -> int:
     """Move a cut back to just after a nearby space or mark; failing that, out of any number that it would divide."""
-    barred = _inside_numbers(text)
+    barred = inside_numbers(text)
     for place in range(cut, max(cut - _LOOK_BACK, 0), -1):
         if text[place - 1] in f" {_SENTENCE_MARKS}{_CLAUSE_MARKS}" and place not in barred:
             return place

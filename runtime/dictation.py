@@ -7,15 +7,18 @@ from typing import Any
 
 from ..artifacts.errors import Error
 from .audio import Audio
-from .chunking import pause_after, whole_sentences
+from .chunking import whole_sentences
 from .jobs import gravest
 from .tickets import Ticket
 from .turns import Turns
-from .voice import Voice
 
 
 def speak_as_it_comes(
-    text: Iterable[str], settings: dict[str, Any], tickets: Callable[[str, dict[str, Any]], list[Ticket]], turn: Turns
+    text: Iterable[str],
+    settings: dict[str, Any],
+    tickets: Callable[[str, dict[str, Any]], list[Ticket]],
+    turn: Turns,
+    sentences: Callable[[Iterable[str]], Iterator[str]] = whole_sentences,
 ) -> Generator[Audio, None, None]:
     """Each sentence is a request. Without a voice, the later ones clone the first. The last piece has no samples."""
     if barred := [name for name in ("n", "duration", "frames") if settings.get(name) is not None]:
@@ -23,7 +26,7 @@ def speak_as_it_comes(
 
     def pieces() -> Generator[Audio, None, None]:
         reasons, chunks, pause = [], 0, 0.0
-        for sentence in whole_sentences(_strings(text)):
+        for sentence in sentences(_strings(text)):
             (ticket,) = tickets(sentence, settings)
             ticket.job.first_chunk, job = chunks, ticket.job
             with closing(turn.pieces([ticket])) as made:
@@ -32,10 +35,10 @@ def speak_as_it_comes(
                         yield _silence(piece, pause)
                     pause = 0.0
                     yield replace(piece, finish_reason=None)
-            if not chunks and not settings["voice"] and len(codes := job.reference(job.settings.decoder.context // 2)):
-                settings["voice"] = Voice(codes)
+            if not chunks and not settings["voice"]:
+                settings["voice"] = job.as_voice()
             reasons.append(ticket.finish_reason)
-            chunks, pause = chunks + len(job.runs), pause_after(job.texts[-1])
+            chunks, pause = chunks + len(job.runs), job.last_pause
         yield replace(_silence(piece, 0), finish_reason=gravest(reasons))
 
     return pieces()

@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from .chunking import pause_after
 from .engine import Run
 from .settings import Settings
 from .slots import Request
+from .voice import Voice
 
 Branches = list[Tensor]  # a prompt's rows, and with guidance the neutral prompt's
 
@@ -50,6 +52,19 @@ class Job:
     def width(self) -> int:
         """The slots that the next request takes."""
         return len(self.prompts[len(self.runs)])
+
+    @property
+    def last_pause(self) -> float:
+        """Seconds of silence between this job's audio and that of a text that goes on from it."""
+        return pause_after(self.texts[-1])
+
+    def next_run(self, slots: Sequence[int]) -> Run:
+        return Run(self.next_request(), slots)
+
+    def as_voice(self) -> Voice | None:
+        """The first run, for a text that goes on from this one."""
+        codes = self.reference(self.settings.decoder.context // 2)
+        return Voice(codes) if len(codes) else None
 
     def next_request(self) -> Request:
         chunk = len(self.runs)

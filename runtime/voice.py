@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..artifacts.atomic import new_file
-from ..artifacts.errors import Error
+from ..artifacts.errors import Error, check_number
 from ..artifacts.manifest import Codec
 
 FORMAT = "1"
@@ -21,15 +21,19 @@ _MARK = "framekiln_voice"
 
 @dataclass(frozen=True, eq=False)
 class Voice:
-    """`codes` is int64 [frames, codebooks]. `codec` is the fingerprint of the codec that made them, if known."""
+    """`codes` is int64 [frames, codebooks]. `codec` is the fingerprint of the codec that made them, if known.
+
+    `level` is the clip's RMS, for a model that speaks as loud as its reference.
+    """
 
     codes: Tensor
     transcript: str | None = None
     codec: str | None = None
+    level: float | None = None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        fields = {_MARK: FORMAT, "transcript": self.transcript, "codec": self.codec}
-        metadata = {name: value for name, value in fields.items() if value is not None}
+        fields = {_MARK: FORMAT, "transcript": self.transcript, "codec": self.codec, "level": self.level}
+        metadata = {name: str(value) for name, value in fields.items() if value is not None}
         with new_file(path) as draft:
             draft.write_bytes(save({"codes": self.codes.contiguous()}, metadata))
 
@@ -40,8 +44,9 @@ class Voice:
                 metadata = file.metadata() or {}
                 if metadata.get(_MARK, FORMAT) != FORMAT:
                     raise Error(f"{path} has voice format {metadata[_MARK]}, which is newer. Upgrade framekiln.")
-                return cls(file.get_tensor("codes").clone(), metadata.get("transcript"), metadata.get("codec"))
-        except (SafetensorError, OSError) as error:
+                level = float(metadata["level"]) if "level" in metadata else None
+                return cls(file.get_tensor("codes").clone(), metadata.get("transcript"), metadata.get("codec"), level)
+        except (SafetensorError, OSError, ValueError) as error:
             raise Error(f"{path} is not a readable saved voice ({error}). Encode the clip again.") from error
 
     def check(self, codec: Codec | None, codebooks: int, size: int) -> None:
@@ -51,6 +56,8 @@ class Voice:
         check_codes("A voice's codes", self.codes, range(codebooks, 2**16), size)
         if not len(self.codes):
             raise Error("This voice has no frames. Encode a few seconds of speech.")
+        if self.level is not None:
+            check_number("A voice's level", self.level, 0, 2**32)
 
 
 class RecentVoices:

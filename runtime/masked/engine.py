@@ -1,0 +1,251 @@
+"""The masked loop: pack some requests end to end, take a few steps on the device, and read their codes back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...artifacts.controls import NOT_FINITE
+from ...artifacts.errors import Error
+from ...artifacts.manifest import Decoder
+from ...artifacts.masking import STEP, Controls
+from ..executor import Executor, Routine, State
+from ..graphs import Graphs
+
+BURST = 8  # the most steps between looks at the device's output
+_SATURATING_ROWS = 8192  # a GPU gains nothing from a larger pass
+_ROWS_A_REQUEST = 1024  # of a 15 s chunk with its voice, roughly
+
+Values = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One block of frames to fill. All tensors are on the host."""
+
+    rows: Tensor  # int64 [prompt rows, 1 + codebooks]
+    codes: Tensor  # int64 [frames, codebooks], with the mask id in the cells to fill
+    quotas: Sequence[int]  # the cells that each step fills
+    controls: Controls
+    key: int  # of its noise: 64 bits
+    ending: str = "stop"  # its finish reason, unless it fails
+
+    @property
+    def lengths(self) -> list[int]:
+        """The rows of its conditional sequence, and with guidance those of the frames alone."""
+        return [len(self.rows) + len(self.codes), *[len(self.codes)] * (self.controls.guidance != 0)]
+
+
+@dataclass(eq=False)
+class Run:
+    """A request under way. Its state is on the host between bursts, so that it can go on in any company."""
+
+    request: Request
+    slots: Sequence[int] = ()
+    codes: Tensor = field(init=False)
+    taken: int = 0  # steps
+    finish_reason: str | None = None
+
+    def __post_init__(self) -> None:
+        self.codes = self.request.codes
+
+    @property
+    def length(self) -> int:
+        return len(self.codes)
+
+    @property
+    def remaining(self) -> int:
+        return len(self.request.quotas) - self.taken
+
+    def collect(self, codes: Tensor, steps: int) -> None:
+        self.codes, self.taken = codes, self.taken + steps
+        if (codes == NOT_FINITE).any():
+            self.finish_reason = "error"
+        elif not self.remaining:
+            self.finish_reason = self.request.ending
+
+
+class Sequences(NamedTuple):
+    """The rows of a pass. Spare rows are one more sequence."""
+
+    rows: Tensor  # [rows + 1, 1 + codebooks]; the last is no part of the pass, and spare frames point at it
+    sequences: Tensor  # [rows]
+    starts: Tensor
+
+
+class Cells(NamedTuple):
+    """The frames of a pass, as `kernels.unmasking` takes them. Spare frames have no mask in them."""
+
+    codes: Tensor
+    sources: Tensor  # [frames, 2]: each one's conditional and unconditional row
+    owners: Tensor
+    controls: Tensor
+    counters: Tensor
+    quotas: Tensor  # [frames, BURST]: of the steps to come
+
+
+def pack(decoder: Decoder, runs: Sequence[Run], rows: int, frames: int, spare: int) -> tuple[Sequences, Cells]:
+    """Lay runs out on the host, in so many `rows` and `frames`. The row `spare` is beyond those of the pass."""
+    assert decoder.frames is not None
+    table = np.zeros((rows + 1, len(decoder.columns)), np.int64)
+    codes, quotas = np.zeros((frames, table.shape[1] - 1), np.int64), np.zeros((frames, BURST), np.int64)
+    sources, owners = np.full((frames, 2), spare, np.int64), np.full(frames, -1, np.int64)
+    controls, counters = np.zeros((frames, len(Controls._fields)), np.float32), np.zeros((frames, 3), np.int64)
+    starts, first = [0], 0
+    for owner, run in enumerate(runs):
+        request, own, index = run.request, slice(first, first + run.length), np.arange(run.length)
+        table[starts[-1] : starts[-1] + len(request.rows)] = request.rows.numpy()
+        for branch, length in enumerate(request.lengths):
+            starts.append(starts[-1] + length)
+            targets = table[starts[-1] - run.length : starts[-1]]
+            targets[:, 0], targets[:, 1:] = decoder.frames.slot_id, run.codes.numpy()
+            sources[own, branch:] = (starts[-1] - run.length + index)[:, None]
+        coming = request.quotas[run.taken : run.taken + BURST]
+        codes[own], owners[own], controls[own] = run.codes.numpy(), owner, request.controls
+        counters[own, :2], counters[own, 2] = divmod(request.key, 2**32)[::-1], run.taken * STEP + index
+        quotas[own, : len(coming)], first = coming, own.stop
+    starts.append(rows)
+    sequences = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+    return (
+        Sequences(*map(torch.from_numpy, (table, sequences, np.array(starts)))),
+        Cells(*map(torch.from_numpy, (codes, sources, owners, controls, counters, quotas))),
+    )
+
+
+def _pass(routine: Routine, packed: Sequences, hidden: Tensor) -> None:
+    count = len(packed.sequences)
+    hidden[:count] = routine(rows=packed.rows[:count], sequences=packed.sequences, starts=packed.starts)["x"]
+
+
+def _fill(routines: Sequence[Routine], rows: Tensor, hidden: Tensor, cells: Cells) -> Values:
+    """Fill this step's cells, write them into both sequences, and move on to the next step."""
+    values = cells._asdict() | {"x": hidden, "quota": cells.quotas[:, 0].contiguous()}
+    for routine in routines:
+        values = routine(**values)
+    cells.codes.copy_(values["filled"])
+    rows[:, 1:].index_put_((cells.sources,), cells.codes[:, None])
+    cells.quotas.copy_(cells.quotas.roll(-1, 1))
+    cells.counters[:, 2].add_(STEP)
+    return values
+
+
+def _quietly(stage: Callable[[], object]) -> Values:
+    """A graph would keep what its function returns, and the logits of every bucket add up."""
+    stage()
+    return {}
+
+
+def buckets(most: int, step: int, per_doubling: int) -> list[int]:
+    """Sizes up to `most`, at least `step` apart, and `per_doubling` of them from one power of two to the next."""
+    sizes = [0]
+    while sizes[-1] < most:
+        sizes.append(min(most, sizes[-1] + max(step, (1 << sizes[-1].bit_length()) // (2 * per_doubling))))
+    return sizes[1:]
+
+
+class Step(NamedTuple):
+    """A step of packed runs is `backbone()` and then `fill()`, which without graphs gives all that it computed."""
+
+    backbone: Callable[[], object]
+    fill: Callable[[], Values]
+    codes: Tensor
+    rows: int
+
+
+class MaskedEngine:
+    """Not thread-safe: its owner holds a lock, and calls it within `executor.active()`.
+
+    With graphs, the rows and the frames of a pass each take the smallest bucket that fits. Without, sizes are exact,
+    and nothing is held between calls.
+    """
+
+    def __init__(self, executor: Executor, graphs: Graphs, batch: int, slots: int) -> None:
+        self.decoder, self._device, self._graphed = executor.plan.decoder, executor.device, graphs.enabled
+        self.state = State(executor.plan, slots, self._device)
+        self.free, self.capacity = list(reversed(range(slots))), min(slots, batch)
+        self.launched = 0  # row-steps so far
+        # Only the GPU's kernel skips the keys of other sequences. Elsewhere a large pass costs more than it saves.
+        sparse = executor.compiled and self._device.type == "cuda"
+        self._shared_rows = min(_SATURATING_ROWS, self.capacity * _ROWS_A_REQUEST) if sparse else _ROWS_A_REQUEST
+        self._pass, fill, redraw = (executor.routine(f"masked.{n}", self.state) for n in ("pass", "fill", "redraw"))
+        self._fills = {False: [fill], True: [fill, redraw]}
+        if self._graphed:
+            try:
+                self._capture(graphs)
+            except torch.OutOfMemoryError as error:
+                raise Error(f"{self._device} has too little memory for the buckets. Load with low_memory.") from error
+
+    def acquire(self, count: int = 1) -> list[int]:
+        return [self.free.pop() for _ in range(count)]
+
+    def release(self, slots: Sequence[int]) -> None:
+        self.free += slots
+
+    def batches(self, runs: Sequence[Run]) -> Iterator[list[Run]]:
+        """The runs in order, in groups that can step together. One alone always can."""
+        batch: list[Run] = []
+        for run in runs:
+            rows, frames = _sizes([*batch, run])
+            if batch and (len(batch) == self.capacity or max(rows, 2 * frames) > self._shared_rows):
+                yield batch
+                batch = []
+            batch.append(run)
+        yield batch
+
+    def advance(self, runs: Sequence[Run], steps: int = BURST) -> Values:
+        """Take up to `steps` steps of one of `batches`. Returns what the last `fill` did."""
+        steps, step = min(steps, BURST, *(run.remaining for run in runs)), self.load(runs)
+        for _ in range(steps):
+            step.backbone()
+            values = step.fill()
+        self.launched += steps * step.rows
+        lengths = [run.length for run in runs]
+        for run, codes in zip(runs, step.codes[: sum(lengths)].cpu().split(lengths), strict=True):
+            run.collect(codes, steps)
+        return values
+
+    def load(self, runs: Sequence[Run]) -> Step:
+        """Put runs on the device, ready for their next steps."""
+        (rows, frames), draws = _sizes(runs), any(run.request.controls.class_temperature for run in runs)
+        if not self._graphed:
+            packed, cells = pack(self.decoder, runs, rows, frames, rows)
+            packed, cells, hidden = self._on_device(packed, cells)
+            fill = partial(_fill, self._fills[draws], packed.rows, hidden, cells)
+            return Step(partial(_pass, self._pass, packed, hidden), fill, cells.codes, rows)
+        rows = min(size for size in self._passes if size >= rows)
+        frames = min(size for size, _ in self._selections if size >= frames)
+        packed, cells = pack(self.decoder, runs, rows, frames, max(self._passes))
+        for target, source in zip((*self._packed, *self._cells), (*packed, *cells), strict=True):
+            target[: len(source)].copy_(source, non_blocking=True)
+        return Step(self._passes[rows], self._selections[frames, draws], self._cells.codes, rows)
+
+    def _on_device(self, packed: Sequences, cells: Cells) -> tuple[Sequences, Cells, Tensor]:
+        """With room for the hidden states."""
+        hidden = torch.zeros((len(packed.rows), self.decoder.width), dtype=torch.float32, device=self._device)
+        moved = ([tensor.to(self._device, copy=True) for tensor in part] for part in (packed, cells))
+        return Sequences(*next(moved)), Cells(*next(moved)), hidden
+
+    def _capture(self, graphs: Graphs) -> None:
+        """The largest buckets go first, so that the rest fit their memory."""
+        most = max(self._shared_rows, 2 * self.decoder.context)
+        packed, cells = pack(self.decoder, [], most, most // 2, most)
+        packed = packed._replace(starts=torch.zeros(2 * self.capacity + 2, dtype=torch.int64))
+        packed, cells, hidden = self._packed, self._cells, _ = self._on_device(packed, cells)
+        self._passes = {
+            size: graphs.capture(partial(_pass, self._pass, packed._replace(sequences=packed.sequences[:size]), hidden))
+            for size in reversed(buckets(most, 64, 8))
+        }
+        self._selections = {}
+        for size in reversed(buckets(most // 2, 64, 2)):
+            for draws in (True, False):
+                fill = partial(_fill, self._fills[draws], packed.rows, hidden, Cells(*(part[:size] for part in cells)))
+                self._selections[size, draws] = graphs.capture(partial(_quietly, fill))
+
+
+def _sizes(runs: Sequence[Run]) -> tuple[int, int]:
+    """Their rows and their frames."""
+    return sum(sum(run.request.lengths) for run in runs), sum(run.length for run in runs)

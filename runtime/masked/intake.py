@@ -1,0 +1,188 @@
+"""What a caller passes to OmniVoice, checked and turned into jobs. Every length is known before any work starts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...artifacts.bundle import Bundle
+from ...artifacts.errors import Error, check_count
+from ...artifacts.manifest import Prompt
+from ...artifacts.masking import MOST_CONTEXT
+from ..chunking import is_speakable
+from ..intake import Encode, check_text, normalised, resolve_voices
+from ..tokenizer import open_tokenizer
+from ..variants import Variants
+from ..voice import Voice, check_codes
+from .duration import estimate
+from .scheduling import MaskedJob
+from .settings import TEXT_SETTINGS, MaskedSettings
+from .style import description, language_id
+from .text import around_tags, combine, sentences, split, with_end_mark
+
+BUILDER = "omnivoice"
+_MOST_CANDIDATES = 1024
+_SHORTEST_FORCED = 16  # characters: a text is not cut finer than this to make it fit
+
+
+class Script(NamedTuple):
+    """What all the chunks of a text share."""
+
+    language: str | None
+    instruction: str | None
+    voice: Voice | None
+
+    @property
+    def pace(self) -> tuple[str, int] | None:
+        return (self.voice.transcript, len(self.voice.codes)) if self.voice and self.voice.transcript else None
+
+
+class MaskedIntake:
+    def __init__(self, bundle: Bundle, prompt: Prompt, variants: Variants) -> None:
+        self._plan, self._ids, self._variants = bundle.manifest.plan, prompt.ids, variants
+        self._decoder = decoder = self._plan.decoder
+        if prompt.builder != BUILDER or decoder.frames is None or decoder.masked is None:
+            raise Error(f"This bundle has {prompt.builder} prompts, which this framekiln lacks. Upgrade it.")
+        self._frames, self._mask = decoder.frames, decoder.masked.mask_id
+        path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
+        self.tokenizer = open_tokenizer(prompt, path, self._frames.slot_id)
+
+    def jobs(
+        self, prompt: object, given: Mapping[str, Any], encode: Encode, *, by_sentence: bool = False
+    ) -> list[MaskedJob]:
+        """One job for each of the `n` candidates."""
+        settings = MaskedSettings.check(self._plan, given)
+        count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
+        if isinstance(prompt, str):
+            text = normalised(prompt, given.get("normalize"))
+            if not is_speakable(text):
+                raise Error("The text has nothing to say. Give at least one letter or digit.")
+            job = self._text_job(text, self.script(settings, text, encode), settings, by_sentence)
+        else:
+            job = self._rows_job(prompt, settings)
+        return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
+
+    def script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
+        given = settings.given
+        if "text_rows" in given:
+            raise Error("text_rows applies to prompt rows, and this prompt is text. Leave it out.")
+        if odd := [name for name in ("language", "instruction") if not isinstance(given.get(name, ""), str)]:
+            raise Error(f"{odd[0]} must be text, not {given[odd[0]]!r}.")
+        style = language_id(given.get("language")), description(given.get("instruction"), text)
+        if isinstance(given.get("voice"), list) and len(given["voice"]) > 1:
+            raise Error("OmniVoice takes one voice. Give a single clip.")
+        for voice in resolve_voices(given.get("voice"), given.get("transcript"), encode):
+            codebooks = len(self._decoder.columns) - 1
+            voice.check(self._plan.codec, codebooks, self._mask)
+            if voice.transcript is None or not is_speakable(check_text("The transcript", voice.transcript)):
+                raise Error("OmniVoice clones a voice from a clip and the words that it says. Give the transcript too.")
+            codes = voice.codes[:, :codebooks].cpu()
+            return Script(*style, replace(voice, codes=codes, transcript=with_end_mark(voice.transcript)))
+        return Script(*style, None)
+
+    def _text_job(self, text: str, script: Script, settings: MaskedSettings, by_sentence: bool) -> MaskedJob:
+        """Long text is cut by the model's own rule, and then finer for as long as some chunk exceeds the context."""
+        if by_sentence and settings.frames is None:
+            parts = [(part, estimate(part, script.pace, settings.speed)) for part in sentences([text])]
+        else:
+            parts = [(text, settings.frames or estimate(text, script.pace, settings.speed))]
+        threshold, wanted = settings.chunking
+        chunks = [
+            chunk
+            for part, frames in parts
+            for chunk in (split(part, math.floor(wanted / (frames / len(part)))) if frames > threshold else [part])
+        ]
+        chunks = chunks if len(chunks) > 1 else [text]
+        length = max(map(len, chunks))
+        while True:
+            job, rows = self._chunked(text, chunks, script, settings)
+            if rows <= self._decoder.context:
+                return job
+            if (length := length * 3 // 4) < _SHORTEST_FORCED:
+                raise self._too_long(rows, "Ask for a shorter duration, use a shorter voice clip")
+            chunks = [piece for chunk in chunks for piece in split(chunk, length, force=True)]
+
+    def _chunked(
+        self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
+    ) -> tuple[MaskedJob, int]:
+        """The job, and the rows of its longest chunk. With no voice, the first chunk is the others' reference."""
+        (least, most), voice, pace = settings.bounds, script.voice, script.pace
+        speed = estimate(text, pace) / settings.frames if settings.frames else settings.speed
+        prompts, wanted, budgets, longest = [], [], [], 0
+        for chunk in chunks:
+            whole = settings.frames if len(chunks) == 1 else None
+            wanted.append(whole or estimate(chunk, pace, speed))
+            budgets.append(int(min(most, max(least, wanted[-1]))))
+            rows = self._text_rows(script, chunk, pace[0] if pace else None, settings.denoise)
+            longest = max(longest, len(rows) + (pace[1] if pace else 0) + budgets[-1])
+            prompts.append([torch.cat((rows, self._audio_rows(voice.codes))) if voice else rows])
+            pace = pace or (chunk, budgets[0])
+
+        def in_voice(chunk: int, reference: Tensor) -> list[Tensor]:
+            return [torch.cat((prompts[chunk][0], self._audio_rows(reference)))]
+
+        job = MaskedJob(
+            settings,
+            prompts,
+            texts=chunks,
+            budgets=budgets,
+            in_voice=None if voice else in_voice,
+            level=voice.level if voice else None,
+            ending="length" if max(wanted) > most else "stop",
+        )
+        return job, longest
+
+    def _rows_job(self, prompt: object, settings: MaskedSettings) -> MaskedJob:
+        """Upstream's rows: a text row has its id in every column, and the reference's frames follow the text."""
+        given, codebooks = settings.given, len(self._decoder.columns) - 1
+        if unused := [name for name in TEXT_SETTINGS if name in given]:
+            raise Error(f"{unused[0]} applies to a text prompt, and this prompt is already rows. Leave it out.")
+        if not isinstance(prompt, Tensor) or prompt.dtype != torch.int64 or prompt.shape[1:] != (codebooks,):
+            found = f"{prompt.dtype} {list(prompt.shape)}" if isinstance(prompt, Tensor) else type(prompt).__name__
+            raise Error(f"A prompt is text or an int64 tensor [rows, {codebooks}], not {found}.")
+        if not len(prompt):
+            raise Error("The prompt is empty. Give at least one token.")
+        if settings.frames is None:
+            raise Error("A length cannot be estimated from prompt rows. Give frames or duration.")
+        count = check_count("text_rows", given.get("text_rows", len(prompt)), 1, len(prompt))
+        text, codes = prompt[:count].cpu(), prompt[count:].cpu()
+        if len(odd := ((text != text[:, :1]) | (text < 0) | (text >= self._frames.slot_id)).any(1).nonzero()):
+            raise Error(
+                f"Prompt row {int(odd[0])} is no text row, which has one id below {self._frames.slot_id} in every "
+                "column. Say with text_rows how many rows are text."
+            )
+        check_codes("The codes after the text rows", codes, range(codebooks, codebooks + 1), self._mask)
+        if len(codes) and "denoise" in given and settings.denoise != (int(text[0, 0]) == self._ids["denoise"]):
+            raise Error("denoise is the first token of a prompt, and these rows say otherwise. Leave it out.")
+        if (rows := len(prompt) + settings.frames) > self._decoder.context:
+            raise self._too_long(rows, "Ask for fewer frames, pass text so that it can be split")
+        joined = torch.cat((self._id_rows(text[:, 0].tolist()), self._audio_rows(codes)))
+        return MaskedJob(settings, [[joined]], budgets=[settings.frames])
+
+    def _text_rows(self, script: Script, text: str, transcript: str | None, denoise: bool) -> Tensor:
+        fields = {"lang": [script.language or "None"], "instruct": [script.instruction or "None"]}
+        ids = [self._ids["denoise"]] * (denoise and transcript is not None)
+        for name, parts in (fields | {"text": around_tags(combine(text, transcript))}).items():
+            inner = (token for part in parts for token in self.tokenizer.encode(part))
+            ids += [self._ids[f"{name}_start"], *inner, self._ids[f"{name}_end"]]
+        return self._id_rows(ids)
+
+    def _id_rows(self, ids: list[int]) -> Tensor:
+        rows = torch.full((len(ids), len(self._decoder.columns)), self._frames.pad_code)
+        rows[:, 0] = torch.tensor(ids)
+        return rows
+
+    def _audio_rows(self, codes: Tensor) -> Tensor:
+        return torch.cat((codes.new_full((len(codes), 1), self._frames.slot_id), codes), dim=1)
+
+    def _too_long(self, rows: int, cure: str) -> Error:
+        if rows <= MOST_CONTEXT:
+            cure += f", or run: {self._variants.rebuild} --context {1 << (rows - 1).bit_length()}"
+        return Error(
+            f"The prompt and its frames take {rows} rows, more than this bundle's context of {self._decoder.context}. "
+            + cure
+            + "." * (rows > MOST_CONTEXT)
+        )
