@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..artifacts.bundle import Bundle
-from ..artifacts.errors import check_count
+from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import Plan
 from ..runtime.executor import Executor
 from ..runtime.loader import choose_build, compiled_executor, weight_reader
@@ -18,8 +18,10 @@ from ..runtime.masked.settings import MaskedSettings
 from ..runtime.variants import Variants
 from . import machine
 from .bench import Report, Timing, Workload, cold_start, hardware, median_ms, weight_bytes
+from .compiling import Progress
 from .eager import eager_executor
 from .first_output import TEXT, sample_voice
+from .order import Device
 
 _SECONDS = 6  # of speech
 _STEP_ROWS = 160  # of the prompt, where a step is timed without one: a text and four seconds of voice
@@ -34,7 +36,13 @@ class MaskedTiming(Timing):
 
 
 def bench_masked(
-    bundle: Bundle, device: Any, steps: int | None, rows: int | None, seconds: float, baselines: bool, report: Any
+    bundle: Bundle,
+    device: Device | None,
+    steps: int | None,
+    rows: int | None,
+    seconds: float,
+    baselines: bool,
+    report: Progress,
 ) -> Report:
     """`steps` counts frames, as for the other families, and `rows` the frames of the voice."""
     plan, (build, place) = bundle.manifest.plan, choose_build(bundle, device)
@@ -87,16 +95,21 @@ def _time(mode: str, model: MaskedModel, settings: dict[str, Any], seconds: floa
     assert plan.decoder.masked is not None
     audio_ms, spent = 1e3 * settings["frames"] / plan.decoder.masked.frame_rate, model.metrics.stage_seconds
 
-    def requests(count: int, **changes: Any) -> Callable[[Any], object]:
-        return lambda _: list(model.as_completed([TEXT] * count, audio=plan.codec is not None, **settings | changes))
+    def requests(count: int, _: None = None, **changes: Any) -> None:
+        for _index, result in model.as_completed([TEXT] * count, audio=bool(plan.codec), **settings | changes):
+            if isinstance(result, Error):
+                raise result
 
     (ticket,) = model._tickets(TEXT, settings)
-    requests(1, steps=1)(None)  # warm-up
+    if len(ticket.job.prompts) > 1:
+        raise Error("The benchmark's request does not fit this bundle's context whole. Lower --steps or --rows.")
+    requests(1, steps=1)  # warm-up
     spent.clear()
     before = model.metrics.finished.total()
-    whole = median(requests(1))
-    stages = {f"{name}, a request": 1e3 * time / (model.metrics.finished.total() - before) for name, time in spent.items()}
-    factors = {size: median(requests(size)) / audio_ms / size for size in model._executor.variants.batches if size > 1}
+    whole = median(partial(requests, 1))
+    repeats, batches = model.metrics.finished.total() - before, model._executor.variants.batches
+    stages = {f"{name}, a request": 1e3 * time / repeats for name, time in spent.items()}
+    factors = {size: median(partial(requests, size)) / audio_ms / size for size in batches if size > 1}
     memory = machine.peak_memory(model.device) / 1e6, model.resident_bytes / 1e6
     idle = machine.held_memory(model.device) / 1e6
 

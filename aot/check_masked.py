@@ -31,7 +31,9 @@ def decoder_inputs(plan: Plan) -> Tensors:
     mask, frames = decoder.masked.mask_id, min(_FRAMES, decoder.context // 2)
     for case, length in enumerate(_PROMPT_LENGTHS):
         rows = (min(length, decoder.context - frames),)
-        inputs[f"prompt.{case}"] = torch.stack([torch.randint(n, rows, generator=generator) for n in decoder.columns], 1)
+        inputs[f"prompt.{case}"] = torch.stack(
+            [torch.randint(n, rows, generator=generator) for n in decoder.columns], 1
+        )
     codes = torch.randint(4 * mask, (len(_PROMPT_LENGTHS), frames, len(decoder.columns) - 1), generator=generator)
     codes[:, 0, 0] = mask
     return inputs | {"codes": codes.clamp(max=mask)}

@@ -35,7 +35,7 @@ def attend_packed(
     # A weight of 0 does not keep a NaN value from other sequences, so it spoils its own row instead.
     sound = v.isfinite()
     v, spoilt = torch.where(sound, v, 0.0), ~sound.flatten(1).all(1, keepdim=True)
+    k, v = (part.index_select(1, torch.arange(heads, device=qkv.device) // (heads // groups)) for part in (k, v))
     q, k, v = (part.transpose(0, 1)[None] for part in (q * size**-0.5, k, v))
-    k, v = (part.repeat_interleave(heads // groups, dim=1) for part in (k, v))
     mixed = mix(q, k, v, sequences[:, None] == sequences)
     return torch.where(spoilt, torch.nan, mixed[0].transpose(0, 1).reshape(rows, heads * size))

@@ -106,7 +106,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(dtype: torch.dtype, size: int) -> Tiling:
-    return Tiling(32, 32, 4, 1) if dtype == torch.float32 or size > 128 else Tiling(64, 64, 4, 2)
+    return Tiling(32, 32, 4, 1) if dtype == torch.float32 or size > 128 else Tiling(64, 64, 4, 3)
 
 
 @triton_op("framekiln::attend_packed", mutates_args=())

@@ -82,7 +82,7 @@ def tiling(dtype: torch.dtype, n: int) -> Tiling:
     """One tile serves every count of rows. Few outputs want small ones, or one request would leave most cores idle."""
     if dtype == torch.float32:
         return Tiling(64, 64, 16, 4, 3)
-    return Tiling(128, 128, 64, 4, 3) if n > 2048 else Tiling(64, 128, 64, 4, 4)
+    return Tiling(128, 128, 64, 8, 3) if n > 2048 else Tiling(128, 64, 64, 4, 4)
 
 
 @triton_op("framekiln::many_rows", mutates_args=())

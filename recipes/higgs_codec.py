@@ -118,7 +118,7 @@ def add_codec(model: Checkpoint, draft: Draft, codebooks: int, size: int, frame_
     )
     codec.finish(*_UNUSED)
     first = quantizers[0]["table"]
-    fingerprint = "" if first.is_meta else hashlib.sha256(first.bfloat16().float().numpy().tobytes()).hexdigest()[:16]
+    fingerprint = "" if first.is_meta else hashlib.sha256(first.float().numpy().tobytes()).hexdigest()[:16]
     reach = _reach(config.acoustic_model_config.upsampling_ratios)
     return Codec(
         codec.label, fingerprint, config.sample_rate, 1, hop, codebooks, size, _MAX_CHUNK, reach, encoder=encoder
@@ -158,7 +158,7 @@ def _check(codec: Checkpoint, config: _Config, size: int, frame_rate: int) -> in
 def _reach(strides: tuple[int, ...]) -> int:
     """The frames on each side that a frame's samples can depend on."""
     rates = list(accumulate(strides, mul))
-    stages = sum((stride + (stride + 1) // 2 + 3 * sum(DILATIONS)) / rate for stride, rate in zip(strides, rates, strict=True))
+    stages = sum(((stride + 1) // 2 + 3 * sum(DILATIONS)) / rate for stride, rate in zip(strides, rates, strict=True))
     return math.ceil(3 + stages + 3 / rates[-1])
 
 

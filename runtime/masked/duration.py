@@ -65,7 +65,7 @@ def _weight(character: str) -> float:
 def paced(text: str, reference: tuple[str, int] | None = None) -> float:
     """Frames at the pace of a reference, which is a transcript and its frames."""
     transcript, frames = reference or _PACE
-    return weight(text) / (weight(transcript) / frames)
+    return weight(text) / ((weight(transcript) or 1.0) / frames)
 
 
 def estimate(text: str, reference: tuple[str, int] | None = None, speed: float = 1.0) -> int:

@@ -60,7 +60,9 @@ class ClipEncoder:
         for down in self._numbered("down"):
             for dilation in _DILATIONS:
                 wide, narrow = f"{down}_wide{dilation}", f"{down}_narrow{dilation}"
-                x = x + self._convolve(self._snake(self._convolve(self._snake(x, wide), wide, dilation), narrow), narrow)
+                x = x + self._convolve(
+                    self._snake(self._convolve(self._snake(x, wide), wide, dilation), narrow), narrow
+                )
             weight, bias = self._pair(down)
             stride = weight.shape[2] // 2
             x = F.conv1d(self._snake(x, down), weight, bias, stride, (stride + 1) // 2)

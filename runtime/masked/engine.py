@@ -19,6 +19,9 @@ from ..graphs import Graphs
 BURST = 8  # the most steps between looks at the device's output
 _SATURATING_ROWS = 8192  # a GPU gains nothing from a larger pass
 _ROWS_A_REQUEST = 1024  # of a 15 s chunk with its voice, roughly
+_DENSE_ROWS = (
+    512  # Only the GPU's kernel skips other sequences' keys. Elsewhere a larger pass costs more than it saves.
+)
 
 Values = dict[str, Tensor]
 
@@ -168,9 +171,8 @@ class MaskedEngine:
         self.state = State(executor.plan, slots, self._device)
         self.free, self.capacity = list(reversed(range(slots))), min(slots, batch)
         self.launched = 0  # row-steps so far
-        # Only the GPU's kernel skips the keys of other sequences. Elsewhere a large pass costs more than it saves.
         sparse = executor.compiled and self._device.type == "cuda"
-        self._shared_rows = min(_SATURATING_ROWS, self.capacity * _ROWS_A_REQUEST) if sparse else _ROWS_A_REQUEST
+        self._shared_rows = min(_SATURATING_ROWS, self.capacity * _ROWS_A_REQUEST) if sparse else _DENSE_ROWS
         self._pass, fill, redraw = (executor.routine(f"masked.{n}", self.state) for n in ("pass", "fill", "redraw"))
         self._fills = {False: [fill], True: [fill, redraw]}
         if self._graphed:

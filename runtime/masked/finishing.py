@@ -59,7 +59,10 @@ def joined(chunks: Sequence[np.ndarray], rate: int) -> np.ndarray:
     edge, parts = int(_EDGE * rate), []
     for index, chunk in enumerate(chunks):
         fade = min(edge, len(chunk))
-        parts += [np.zeros(edge * (index > 0), np.float32), _faded(chunk, fade * (index > 0), fade * (index < len(chunks) - 1))]
+        parts += [
+            np.zeros(edge * (index > 0), np.float32),
+            _faded(chunk, fade * (index > 0), fade * (index < len(chunks) - 1)),
+        ]
     return np.concatenate(parts)
 
 

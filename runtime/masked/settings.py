@@ -86,7 +86,9 @@ class MaskedSettings:
             given=asked,
         )
 
-    def request(self, rows: Tensor, frames: int, *, candidate: int = 0, chunk: int = 0, ending: str = "stop") -> Request:
+    def request(
+        self, rows: Tensor, frames: int, *, candidate: int = 0, chunk: int = 0, ending: str = "stop"
+    ) -> Request:
         """Steps that would fill nothing are left out."""
         codes = torch.full((frames, rows.shape[1] - 1), self.masked.mask_id, device="cpu")
         quotas = [count for count in schedule(codes.numel(), self.steps, self.t_shift) if count]

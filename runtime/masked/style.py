@@ -12,10 +12,22 @@ _DIALECTS = "东北 云南 四川 宁夏 桂林 河南 济南 甘肃 石家庄 �
 # Each group's items, in English and in Chinese. An accent has no Chinese, and a dialect no English.
 _GROUPS: dict[str, list[tuple[str, str]]] = {
     "gender": [("male", "男"), ("female", "女")],
-    "age": [("child", "儿童"), ("teenager", "少年"), ("young adult", "青年"), ("middle-aged", "中年"), ("elderly", "老年")],
+    "age": [
+        ("child", "儿童"),
+        ("teenager", "少年"),
+        ("young adult", "青年"),
+        ("middle-aged", "中年"),
+        ("elderly", "老年"),
+    ],
     "pitch": [
         (f"{english} pitch", f"{chinese}音调")
-        for english, chinese in (("very low", "极低"), ("low", "低"), ("moderate", "中"), ("high", "高"), ("very high", "极高"))
+        for english, chinese in (
+            ("very low", "极低"),
+            ("low", "低"),
+            ("moderate", "中"),
+            ("high", "高"),
+            ("very high", "极高"),
+        )
     ],
     "whisper": [("whisper", "耳语")],
     "accent": [(f"{name} accent", "") for name in _ACCENTS.split()],
@@ -49,10 +61,8 @@ def language_id(language: str | None) -> str | None:
     # A few names are also codes of other languages, such as Ewe and Ga. A name has a capital.
     first, second = (codes, names) if language.islower() else (names, codes)
     if (found := _EVERYDAY.get(name) or first.get(name) or second.get(name)) is None:
-        warnings.warn(
-            f"Unknown language {language!r}: the model will go by the text. Give a name like English, or a code like en.",
-            stacklevel=2,
-        )
+        cure = "Give a name like English, or a code like en."
+        warnings.warn(f"Unknown language {language[:50]!r}: the model will go by the text. {cure}", stacklevel=2)
     return found
 
 

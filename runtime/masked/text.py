@@ -1,4 +1,4 @@
-"""OmniVoice's rules for tidying a text and for cutting a long one. A number is never cut, nor punctuation left alone."""
+"""OmniVoice's rules for tidying and cutting a text. A number is never cut, nor punctuation left alone."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -51,7 +51,7 @@ def sentences(pieces: Iterable[str]) -> Iterator[str]:
 
 def _stands_alone(sentences: str) -> bool:
     """Whether a stream may stop here. Later sentences can take their pace from these, so they must not be stretched."""
-    return paced(sentences) >= NATURAL and not _abbreviated(text := sentences.rstrip(), len(text))
+    return paced(sentences) >= NATURAL and not _abbreviated(sentences.rstrip())
 
 
 def split(text: str, length: int, *, force: bool = False) -> list[str]:
@@ -75,14 +75,14 @@ def _enough(chunk: str) -> bool:
     return len(chunk) >= _SHORTEST_CHUNK and is_speakable(chunk)
 
 
-def _abbreviated(text: str, end: int) -> bool:
-    return bool(_ABBREVIATION.search(text, max(0, end - _LONGEST_ABBREVIATION), end))
+def _abbreviated(piece: str) -> bool:
+    return bool(_ABBREVIATION.search(piece, max(0, len(piece) - _LONGEST_ABBREVIATION)))
 
 
 def _pieces(text: str) -> list[str]:
     barred, cuts = inside_numbers(text), [0]
     for mark in _CUT.finditer(text):
-        if mark.start() >= cuts[-1] and mark.end() not in barred and not _abbreviated(text, mark.end()):
+        if mark.start() >= cuts[-1] and mark.end() not in barred and not _abbreviated(text[cuts[-1] : mark.end()]):
             trail = _AFTER_CUT.match(text, mark.end())
             assert trail is not None
             cuts.append(trail.end() - (trail.end() in barred))
