@@ -70,7 +70,7 @@ def check_replay(executor: Executor, batch: int, pins: Pins) -> Check:
 def _runs(plan: Plan, inputs: Tensors, batch: int) -> list[Run]:
     """Every case, and again until they fill a batch."""
     assert plan.decoder.masked is not None
-    runs = []
+    runs: list[Run] = []
     for case, controls in islice(cycle(enumerate(_CONTROLS)), max(batch, len(_CONTROLS))):
         codes = inputs["codes"][case]
         quotas = schedule(int((codes == plan.decoder.masked.mask_id).sum()), _STEPS, 2.0)

@@ -52,6 +52,7 @@ def unmask(
     quota: Tensor,
     controls: Tensor,
     uniform: Tensor,
+    *,
     stored: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> Tensor:
     """`codes` with each request's best masked cells set to their likeliest codes. Equal scores rank by place.

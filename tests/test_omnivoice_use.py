@@ -12,7 +12,6 @@ import pytest
 import soundfile
 import torch
 from omnivoice_support import CASES, CHECKPOINT, DATA, GREEDY, LONG, OPTIONS, eager, rows_settings
-from starlette.testclient import TestClient
 from support import edit_tensors, edited_bundle, edited_checkpoint
 
 import framekiln
@@ -21,7 +20,6 @@ from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 from framekiln.runtime.graphs import Graphs
 from framekiln.runtime.masked.engine import Run
-from framekiln.runtime.server.app import create_app
 
 TEXT, STORY = "The kiln is warm.", CASES["long_text"]["text"]
 QUICK = {"seed": 1, "steps": 2}
@@ -263,6 +261,10 @@ def test_bench(bundle, run):
 
 
 def test_the_server(bundle):
+    from starlette.testclient import TestClient  # the GPU cases of this file need no server
+
+    from framekiln.runtime.server.app import create_app
+
     model, clip = framekiln.load(bundle), io.BytesIO()
     soundfile.write(clip, CLIP[0].numpy(), 24000, "FLOAT", format="WAV")
     cloning = {
