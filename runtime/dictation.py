@@ -36,7 +36,7 @@ def speak_as_it_comes(
                     pause = 0.0
                     yield replace(piece, finish_reason=None)
             if not chunks and not settings["voice"]:
-                settings["voice"] = job.as_voice()
+                settings.update(job.as_voice())
             reasons.append(ticket.finish_reason)
             chunks, pause = chunks + len(job.runs), job.last_pause
         yield replace(_silence(piece, 0), finish_reason=gravest(reasons))

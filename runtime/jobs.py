@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,10 +62,10 @@ class Job:
     def next_run(self, slots: Sequence[int]) -> Run:
         return Run(self.next_request(), slots)
 
-    def as_voice(self) -> Voice | None:
-        """The first run, for a text that goes on from this one."""
+    def as_voice(self) -> dict[str, Any]:
+        """The settings that make a later text sound like the first run."""
         codes = self.reference(self.settings.decoder.context // 2)
-        return Voice(codes) if len(codes) else None
+        return {"voice": Voice(codes)} if len(codes) else {}
 
     def next_request(self) -> Request:
         chunk = len(self.runs)

@@ -67,6 +67,15 @@ def test_text_that_arrives_in_pieces_clones_its_first_sentence(model):
         torch.testing.assert_close(*(own.waveform / own.waveform.abs().max() for own in (piece, wanted)))
 
 
+def test_speed_and_duration_apply_once_to_every_chunk(model):
+    settings = LONG | {"steps": 1, "postprocess": False, "speed": 0.7}
+    usual = [len(DATA[name]) for name in CASES["long_text"]["expected"]]
+    for text in (STORY, iter(STORY)):
+        frames = [piece.waveform.shape[1] // 960 - 2 for piece in model.stream(text, **settings)][1:3]
+        assert frames == pytest.approx([count / 0.7 for count in usual[1:]], abs=3)
+    assert len(model.generate(STORY, **LONG | {"steps": 1, "duration": 10}).codes) == pytest.approx(250, abs=8)
+
+
 def test_closing_a_stream_frees_its_slot(model):
     with closing(model.stream(STORY, **QUICK)) as pieces:
         next(pieces)

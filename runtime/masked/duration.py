@@ -62,13 +62,13 @@ def _weight(character: str) -> float:
     return _SCRIPTS[bisect_left(_ENDS, ord(character))][1] if known is None else known
 
 
-def paced(text: str, reference: tuple[str, int] | None = None) -> float:
+def paced(text: str, reference: tuple[str, float] | None = None) -> float:
     """Frames at the pace of a reference, which is a transcript and its frames."""
     transcript, frames = reference or _PACE
     return weight(text) / ((weight(transcript) or 1.0) / frames)
 
 
-def estimate(text: str, reference: tuple[str, int] | None = None, speed: float = 1.0) -> int:
+def estimate(text: str, reference: tuple[str, float] | None = None, speed: float = 1.0) -> int:
     frames = paced(text, reference)
     if frames < NATURAL:
         frames = NATURAL * (frames / NATURAL) ** (1 / 3)

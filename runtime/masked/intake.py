@@ -36,7 +36,7 @@ class Script(NamedTuple):
     voice: Voice | None
 
     @property
-    def pace(self) -> tuple[str, int] | None:
+    def pace(self) -> tuple[str, float] | None:
         return (self.voice.transcript, len(self.voice.codes)) if self.voice and self.voice.transcript else None
 
 
@@ -111,15 +111,16 @@ class MaskedIntake:
         """The job, and the rows of its longest chunk. With no voice, the first chunk is the others' reference."""
         (least, most), voice, pace = settings.bounds, script.voice, script.pace
         speed = estimate(text, pace) / settings.frames if settings.frames else settings.speed
-        prompts, wanted, budgets, longest = [], [], [], 0
+        prompts, wanted, budgets, longest, reference = [], [], [], 0, len(voice.codes) if voice else 0
         for chunk in chunks:
             whole = settings.frames if len(chunks) == 1 else None
             wanted.append(whole or estimate(chunk, pace, speed))
             budgets.append(int(min(most, max(least, wanted[-1]))))
             rows = self._text_rows(script, chunk, pace[0] if pace else None, settings.denoise)
-            longest = max(longest, len(rows) + (pace[1] if pace else 0) + budgets[-1])
+            longest = max(longest, len(rows) + reference + budgets[-1])
             prompts.append([torch.cat((rows, self._audio_rows(voice.codes))) if voice else rows])
-            pace = pace or (chunk, budgets[0])
+            if pace is None:  # its pace without the speed, which the later chunks would otherwise get twice
+                pace, reference = (chunk, budgets[0] * speed), budgets[0]
 
         def in_voice(chunk: int, reference: Tensor) -> list[Tensor]:
             return [torch.cat((prompts[chunk][0], self._audio_rows(reference)))]

@@ -52,8 +52,8 @@ class MaskedJob(Job):
     def frames(self, run: Any, start: int = 0, count: int | None = None) -> Tensor:
         return run.codes[:0] if run.finish_reason == "error" else run.codes[start:][:count]
 
-    def as_voice(self) -> Voice | None:
-        return Voice(self.runs[0].codes, self.texts[0])
+    def as_voice(self) -> dict[str, Any]:
+        return {"voice": Voice(self.runs[0].codes, self.texts[0]), "speed": None}  # the voice has the speed in it
 
     @property
     def last_pause(self) -> float:
