@@ -17,10 +17,10 @@ from ..recipes.families import Prepared
 from ..runtime.executor import Executor, Runner
 from ..runtime.loader import compiled_executor, load_programs
 from ..runtime.tokenizer import open_tokenizer
-from .check_decoder import check_quantisation, decoder_outputs
+from .check_decoder import check_quantisation
 from .compiling import Progress
 from .eager import eager_executor, eager_model
-from .golden import Golden, make_inputs
+from .golden import Golden, checkers, make_inputs
 from .verdicts import Verdict
 from .verify import require_passed
 
@@ -131,6 +131,7 @@ class Assembly:
         self._report("Measuring what int8 changes")
         variants, eager, golden = compiled.variants, eager_model(exact(), compiled.device), self._golden
         assert golden is not None
+        decoder_outputs = checkers(compiled.plan)[0].decoder_outputs
         with compiled.active():
             found = decoder_outputs(compiled, golden.inputs, variants.batches[0], variants.sampling[0])
             return check_quantisation(found, decoder_outputs(eager, golden.inputs, 2, {}))

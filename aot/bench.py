@@ -86,10 +86,14 @@ def bench(
     report, opened = progress or (lambda _: None), Bundle.open(bundle)
     plan = opened.manifest.plan
     work = _workload(plan, steps, rows, seconds)
+    if plan.decoder.masked:
+        from .bench_masked import bench_masked  # which builds on this module
+
+        return bench_masked(opened, device, steps, rows, seconds, baselines, report)
     build, place = choose_build(opened, device)
     variants, batches = Variants.of(opened, build), build.batches
     report("Measuring memory bandwidth and a cold start")
-    bandwidth, cold = machine.bandwidth(place), _cold_start(opened, place) if plan.decoder.backbone else None
+    bandwidth, cold = machine.bandwidth(place), cold_start(opened, place) if plan.decoder.backbone else None
     modes = ["bundle", "eager + graph", "eager"] if place.type == "cuda" else ["bundle", "eager"]
     timings = []
     for mode in modes if baselines else modes[:1]:
@@ -113,7 +117,7 @@ def bench(
     return Report(
         family=plan.family,
         dtype=plan.dtype + (f" with {plan.quantize} weights" if plan.quantize else ""),
-        hardware=f"{machine.describe(place)}, Python {platform.python_version()}",
+        hardware=hardware(place),
         torch=str(torch.__version__),
         workload=work,
         bandwidth_gb_s=bandwidth / 1e9,
@@ -125,6 +129,10 @@ def bench(
     )
 
 
+def hardware(device: torch.device) -> str:
+    return f"{machine.describe(device)}, Python {platform.python_version()}"
+
+
 def _workload(plan: Plan, steps: int | None, rows: int | None, seconds: float) -> Workload:
     context = plan.decoder.context
     if not 0 <= seconds <= 3600:
@@ -134,16 +142,16 @@ def _workload(plan: Plan, steps: int | None, rows: int | None, seconds: float) -
     return Workload(steps, min(300, room) if rows is None else check_count("rows", rows, 1, room), seconds)
 
 
+def weight_bytes(executor: Executor, *routines: str) -> int:
+    """What these routines read of the weights. Of a lookup table they read next to nothing."""
+    calls = (call for routine in routines for call in executor.plan.routines.get(routine, []))
+    weights = (item for call in calls for item in call.weights.items())
+    return sum(executor.bound_weight(bound).nbytes for name, bound in weights if not name.startswith(_TABLES))
+
+
 def _weight_bytes(executor: Executor) -> dict[str, int]:
-    """What a step reads of the weights, and what its draws do. Of a lookup table they read next to nothing."""
-    plan = executor.plan
-
-    def read(*routines: str) -> int:
-        weights = (
-            item for routine in routines for call in plan.routines.get(routine, []) for item in call.weights.items()
-        )
-        return sum(executor.bound_weight(bound).nbytes for name, bound in weights if not name.startswith(_TABLES))
-
+    """What a step reads, and what its draws do."""
+    plan, read = executor.plan, partial(weight_bytes, executor)
     draws = read(*(channel.routine for channel in plan.decoder.channels))
     return {"step": read("backbone") + draws, _draws_stage(plan): draws}
 
@@ -152,7 +160,7 @@ def _draws_stage(plan: Plan) -> str:
     return "frame part" if plan.decoder.frames else "head"
 
 
-def _cold_start(bundle: Bundle, device: torch.device) -> float:
+def cold_start(bundle: Bundle, device: torch.device) -> float:
     for name in bundle.manifest.files if bundle.repository else ():
         bundle.file(name, quick=True)  # downloading is no part of it
     command, environment = module_command("aot.first_output")

@@ -203,6 +203,10 @@ def _rivals(
     plan: Plan, device: torch.device, backend: str, batches: Sequence[int], sampling: list[Pins]
 ) -> list[Build]:
     names = [name for name, unfit in usable(backend, device, plan.dtype, plan.quantize).items() if not unfit]
+    if not (names := [name for name in names if any(map(BACKENDS[name].takes, plan.programs.values()))]):
+        raise Error(
+            f"The {backend} back end takes none of the programs of {plan.family}. Build with --backend {DEFAULT}."
+        )
     return [plan_build(plan, device, name, batches, sampling, native=len(names) > 1) for name in names]
 
 

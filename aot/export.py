@@ -15,8 +15,9 @@ Function = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
 _TRACED = (
     "aot/export.py",
     "artifacts/controls.py",
-    "recipes/programs.py",
-    *(f"kernels/{name}.py" for name in ("attention", "matvec", "ops", "sampling")),
+    "artifacts/masking.py",
+    "recipes/*programs.py",
+    *(f"kernels/{name}.py" for name in ("attention", "matvec", "ops", "packed", "sampling", "unmasking")),
 )
 
 

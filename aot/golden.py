@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import product
+from types import ModuleType
 
 from safetensors import SafetensorError
 from safetensors.torch import load, save
@@ -10,13 +11,18 @@ from ..artifacts.bundle import CURE, GOLDEN, Bundle
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Check, Plan
 from ..runtime.executor import Executor
-from .check_codec import codec_inputs, codec_outputs, compare_codec
-from .check_decoder import check_decoder, check_replay, decoder_inputs, decoder_outputs
+from . import check_codec, check_decoder, check_masked
 from .measures import Tensors, thinned
 
 
+def checkers(plan: Plan) -> tuple[ModuleType, ModuleType]:
+    """What runs this kind of decoder on fixed cases, and what its codec."""
+    return (check_masked, check_masked) if plan.decoder.masked else (check_decoder, check_codec)
+
+
 def make_inputs(plan: Plan) -> Tensors:
-    return decoder_inputs(plan) | (codec_inputs(plan, plan.codec) if plan.codec else {})
+    of_decoder, of_codec = checkers(plan)
+    return of_decoder.decoder_inputs(plan) | (of_codec.codec_inputs(plan, plan.codec) if plan.codec else {})
 
 
 @dataclass(frozen=True)
@@ -27,10 +33,11 @@ class Golden:
     @classmethod
     def record(cls, executor: Executor, inputs: Tensors) -> "Golden":
         variants, codec = executor.variants, executor.plan.codec
+        of_decoder, of_codec = checkers(executor.plan)
         with executor.active():
-            outputs = decoder_outputs(executor, inputs, variants.batches[0], variants.sampling[-1])
+            outputs = of_decoder.decoder_outputs(executor, inputs, variants.batches[0], variants.sampling[-1])
             if codec and "codec.codes" in inputs:
-                outputs |= codec_outputs(executor, codec, inputs)
+                outputs |= of_codec.codec_outputs(executor, codec, inputs)
         return cls(inputs, outputs)
 
     @classmethod
@@ -53,12 +60,12 @@ class Golden:
 
     def replay(self, executor: Executor) -> list[Check]:
         """Check every variant, and the codec."""
-        checks = []
+        checks, (of_decoder, of_codec) = [], checkers(executor.plan)
         with executor.active():
             for batch, pins in product(executor.variants.batches, executor.variants.sampling):
-                checks += check_decoder(executor, self.inputs, self.outputs, batch, pins)
+                checks += of_decoder.check_decoder(executor, self.inputs, self.outputs, batch, pins)
                 if executor.device.type == "cuda":
-                    checks.append(check_replay(executor, batch, pins))
+                    checks.append(of_decoder.check_replay(executor, batch, pins))
             if codec := executor.plan.codec:
-                checks += compare_codec(codec_outputs(executor, codec, self.inputs), self.outputs)
+                checks += check_codec.compare_codec(of_codec.codec_outputs(executor, codec, self.inputs), self.outputs)
         return checks

@@ -82,6 +82,13 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def held_memory(device: torch.device) -> int:
+    """As `peak_memory`, but now."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    return int(held.split()[0]) * 1024 if (held := _proc("self/status", "VmRSS")) else peak_memory(device)
+
+
 def _limit(file: str) -> list[int]:
     """The numbers in a control group's file; none if it sets no limit."""
     with suppress(OSError):

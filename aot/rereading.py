@@ -65,6 +65,7 @@ def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
     routines = {name: calls for name, calls in old.routines.items() if name.startswith("codec.")}
     calls = [call for routine in routines.values() for call in routine]
     names = {bound if isinstance(bound, str) else bound.name for call in calls for bound in call.weights.values()}
+    names |= set(old.codec.encoder.weights.values()) if old.codec and old.codec.encoder else set()
     read = weight_reader(bundle, torch.device("cpu"), quick=False)
     plan = msgspec.structs.replace(
         new,

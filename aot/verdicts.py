@@ -36,5 +36,5 @@ def remember(facts: Facts, verdict: Verdict) -> None:
 @cache
 def _own_code() -> str:
     root, packages = Path(__file__).parents[1], ("aot", "artifacts", "kernels", "recipes", "runtime")
-    files = sorted(file for package in packages for file in (root / package).glob("*.py"))
+    files = sorted(file for package in packages for file in (root / package).rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -46,7 +46,13 @@ def plan_faults(plan: Plan) -> Iterator[str]:
             elif stray := [tensor for tensor in call.state.values() if tensor not in plan.state]:
                 yield f"the routine {name} uses {stray[0]!r}, which is no state"
     needed = [channel.routine for channel in plan.decoder.channels] + ["prefill", "backbone"] * plan.decoder.backbone
-    if plan.codec:
+    if plan.decoder.masked:
+        needed = ["masked.pass", "masked.fill", "masked.redraw", *["codec.decode"] * bool(plan.codec)]
+        if not (plan.decoder.frames and plan.prompt):
+            yield "a masked decoder needs frames and a prompt"
+        if plan.codec and not (plan.codec.encoder and 2 * plan.codec.window < plan.codec.max_chunk):
+            yield "a masked decoder's codec needs an encoder, and a max_chunk of more than two windows"
+    elif plan.codec:
         rounds = range(min(plan.codec.codebooks, len(plan.routines)))
         needed += ["codec.lookup", "codec.decode", "codec.encode", *(f"codec.quantize.{k}" for k in rounds)]
     yield from (f"it lacks the routine {name}" for name in needed if not plan.routines.get(name))
@@ -54,7 +60,7 @@ def plan_faults(plan: Plan) -> Iterator[str]:
 
 
 def _decoder_faults(decoder: Decoder) -> Iterator[str]:
-    if not decoder.channels or len(decoder.channels) != len(decoder.columns):
+    if not decoder.masked and (not decoder.channels or len(decoder.channels) != len(decoder.columns)):
         yield "the decoder needs one channel for each column of a row"
     if any(not channel.limit <= channel.size <= decoder.seen_width for channel in decoder.channels):
         yield "a channel's limit, size and seen_width must not decrease"

@@ -136,8 +136,15 @@ class Frames(Record, frozen=True):
     truncates: bool  # whether the model may be run with fewer codebooks
 
 
+class Masked(Record, frozen=True):
+    """What makes a decoder fill in masked frames, by the routines `masked.pass`, `masked.fill` and `masked.redraw`."""
+
+    mask_id: Count  # real codes are below it
+    frame_rate: Count
+
+
 class Decoder(Record, frozen=True):
-    """The autoregressive loop. It runs the routines `prefill`, `backbone` and one for each channel."""
+    """The decode loop. Unless it is `masked`, it runs the routines `prefill`, `backbone` and one for each channel."""
 
     context: Count
     columns: tuple[Count, ...]  # for each column of a prompt row, the number of valid ids
@@ -148,6 +155,19 @@ class Decoder(Record, frozen=True):
     penalise_prompt: bool = False
     suppress_stop: bool = False
     backbone: bool = True  # False: the channels alone, for a caller that has its own
+    masked: Masked | None = None  # such a decoder has no channels
+
+
+class Encoder(Record, frozen=True):
+    """A codec's encoder that the runtime runs itself: DAC's convolutions beside HuBERT. The rest is in the weights."""
+
+    weights: dict[str, str]
+    width: Count  # of its output
+    sample_rate: Count  # this and the next three are HuBERT's
+    strides: tuple[Count, ...]
+    heads: Count
+    eps: float
+    dilations: tuple[Count, ...]  # of the residual units after HuBERT
 
 
 class Codec(Record, frozen=True):
@@ -163,6 +183,7 @@ class Codec(Record, frozen=True):
     max_chunk: Count  # frames a call: the attention rings have room for no more
     window: Count  # frames after which the longest attention window is full
     levels_clips: bool = False  # whether the model was trained on clips moved towards one loudness
+    encoder: Encoder | None = None  # with one, `codec.decode` is all, and looks `window` frames each way
 
 
 class Prompt(Record, frozen=True):

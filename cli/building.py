@@ -38,7 +38,7 @@ def build(
     backend: Annotated[
         str | None, typer.Option(help="inductor (default), tensorrt, onnx, or auto for the fastest.")
     ] = None,
-    batch: Annotated[str | None, typer.Option(help="Batch sizes to compile. Default: 1, and 1,2 for v1.5.")] = None,
+    batch: Annotated[str | None, typer.Option(help="Batch sizes to compile. Default: 1, or the model's own.")] = None,
     context: Annotated[
         int | None, typer.Option(help="Rows of prompt and output together. Default: 2048 or 4096.")
     ] = None,

@@ -112,8 +112,12 @@ def diff(
 
 def bench(
     bundle: BundlePath,
-    steps: Annotated[int | None, typer.Option(help="Frames or tokens to generate. Default: 125.")] = None,
-    rows: Annotated[int | None, typer.Option(help="Prompt rows before them. Default: 300.")] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="Frames or tokens to generate. Default: 125; OmniVoice, 150.")
+    ] = None,
+    rows: Annotated[
+        int | None, typer.Option(help="Prompt rows before them. Default: 300. For OmniVoice, frames of voice: 100.")
+    ] = None,
     seconds: Annotated[float, typer.Option(help="How long to repeat each measurement.")] = 2.0,
     baselines: Annotated[bool, typer.Option(help="Also time the eager programs.")] = True,
     concurrency: Annotated[
@@ -156,17 +160,23 @@ def _print_artifacts(build: Build) -> None:
 
 def _print_report(report: "Report") -> None:
     timings, work = report.timings, report.workload
-    unit = "frame" if "frame part" in timings[0].stages_ms else "token"
+    masked: list[Any] = [timing for timing in timings if hasattr(timing, "idle_memory_mb")]
+    unit = "step" if masked else "frame" if "frame part" in timings[0].stages_ms else "token"
     first = "audio" if timings[0].real_time_factor else unit
     print(f"{report.family}, {report.dtype}, on {report.hardware}, torch {report.torch}")
-    print(f"{work.steps} {unit}s after {work.rows} prompt rows, one request, default sampling")
+    print(f"{work.steps} {'frame' if masked else unit}s after {work.rows} prompt rows, one request, default sampling")
     figures: list[tuple[str, str, list[Any]]] = [
         (f"ms a {unit}", ".3f", [timing.step_ms for timing in timings]),
         ("real-time factor", ".4f", [timing.real_time_factor for timing in timings]),
+        *(
+            (f"  at batch {size}", ".4f", [timing.batch_real_time_factors[size] for timing in masked])
+            for size in (masked[0].batch_real_time_factors if masked else ())
+        ),
         (f"first {first}, ms", ".1f", [timing.first_output_ms for timing in timings]),
         *((f"  {name}, ms", ".3f", [timing.stages_ms[name] for timing in timings]) for name in timings[0].stages_ms),
         ("peak memory, MB", ".0f", [timing.peak_memory_mb for timing in timings]),
         ("  weights and caches, MB", ".0f", [timing.resident_mb for timing in timings]),
+        ("memory between requests, MB", ".0f", [getattr(timing, "idle_memory_mb", None) for timing in timings]),
         ("share of bandwidth", ".1%", [timing.bandwidth_share for timing in timings]),
     ]
     rows = [(name, *(format(value, form) for value in values)) for name, form, values in figures if None not in values]

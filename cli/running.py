@@ -11,7 +11,7 @@ import typer
 
 from ..artifacts.errors import Error
 from .batch import fields_of, generate_file, speak_file
-from .shared import AsJson, BundlePath, Device, load_model, note, numbers, print_json, read_text
+from .shared import AsJson, BundlePath, Device, LowMemory, load_model, note, numbers, print_json, read_text
 
 Source = Annotated[
     Path | None, typer.Option("--input", "-i", help="A file with a request on each line, as text or JSON. Resumes.")
@@ -25,7 +25,7 @@ Presence = Annotated[str | None, typer.Option(metavar="R[,R...]", help="0 is off
 VoicePath = Annotated[
     list[Path] | None, typer.Option(metavar="CLIP", help="A sound file or saved voice; one a speaker.")
 ]
-Transcript = Annotated[str | None, typer.Option(help="What the clip says. The speech then continues the clip.")]
+Transcript = Annotated[str | None, typer.Option(help="What the clip says. MOSS continues it; OmniVoice needs it.")]
 MaxFrames = Annotated[int | None, typer.Option(help="The most frames for each chunk of text.")]
 MinFrames = Annotated[int | None, typer.Option(help="Do not stop before this many frames.")]
 Codebooks = Annotated[int | None, typer.Option(help="Use only the first N codebooks.")]
@@ -33,10 +33,17 @@ MaxTextTokens = Annotated[int | None, typer.Option(help="Longer text is spoken i
 StopTemperature = Annotated[float | None, typer.Option(help="For the decision to stop.")]
 StopTopK = Annotated[int | None, typer.Option(help="For the decision to stop.")]
 StopTopP = Annotated[float | None, typer.Option(help="For the decision to stop.")]
-Field = Annotated[str | None, typer.Option(help="A prompt field of the larger MOSS models.")]
+Field = Annotated[str | None, typer.Option(help="A prompt field of the larger MOSS models or OmniVoice.")]
 Duration = Annotated[float | None, typer.Option(help="The seconds of speech to ask the model for.")]
-Guidance = Annotated[float | None, typer.Option(help="How far to push from the neutral prompt; 1 is off.")]
+Guidance = Annotated[
+    float | None, typer.Option(help="How far to push from the neutral prompt; 1 is off (OmniVoice: 0).")
+]
 Neutral = Annotated[str | None, typer.Option(help="The instruction of guidance's neutral prompt.")]
+Frames = Annotated[int | None, typer.Option(help="The duration, in frames.")]
+Speed = Annotated[float | None, typer.Option(help="OmniVoice: divides the estimated duration.")]
+Steps = Annotated[int | None, typer.Option(help="OmniVoice: passes over the frames.")]
+Masking = Annotated[float | None, typer.Option(help="OmniVoice: see docs/omnivoice.md.")]
+Denoise = Annotated[bool | None, typer.Option(help="OmniVoice: ask for clean speech from a noisy clip.")]
 
 _LISTS = ("temperature", "top_k", "top_p", "repetition_penalty", "presence_penalty", "stop_ids")
 
@@ -80,6 +87,18 @@ def speak(
     duration: Duration = None,
     guidance: Guidance = None,
     neutral_instruction: Neutral = None,
+    frames: Frames = None,
+    speed: Speed = None,
+    steps: Steps = None,
+    t_shift: Masking = None,
+    layer_penalty: Masking = None,
+    position_temperature: Masking = None,
+    class_temperature: Masking = None,
+    chunk_threshold: Masking = None,
+    chunk_duration: Masking = None,
+    denoise: Denoise = None,
+    low_memory: LowMemory = False,
+    postprocess: Annotated[bool | None, typer.Option(help="OmniVoice: shorten long silences.")] = None,
     mono: Annotated[bool | None, typer.Option("--mono/--stereo", help="Whether to mix the channels down.")] = None,
     n: Annotated[int | None, typer.Option("--n", help="Write this many candidates, as OUT-1.wav and so on.")] = None,
     device: Device = None,
@@ -94,7 +113,7 @@ def speak(
         raise Error("-o - pipes one text's audio to another program. For a terminal, --input or --n, name an output.")
     if show_text if source else ending:
         raise Error("--show-text goes with a TEXT, and --format with --input. Leave it out.")
-    model = load_model(bundle, device)
+    model = load_model(bundle, device, low_memory=low_memory)
     if source is not None:
         speak_file(model, source, output, ending or "wav", settings)
         return
@@ -148,6 +167,17 @@ def generate(
     duration: Duration = None,
     guidance: Guidance = None,
     neutral_instruction: Neutral = None,
+    frames: Frames = None,
+    speed: Speed = None,
+    steps: Steps = None,
+    t_shift: Masking = None,
+    layer_penalty: Masking = None,
+    position_temperature: Masking = None,
+    class_temperature: Masking = None,
+    chunk_threshold: Masking = None,
+    chunk_duration: Masking = None,
+    denoise: Denoise = None,
+    low_memory: LowMemory = False,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -156,7 +186,7 @@ def generate(
     words = _text(prompt, source)
     if (source is None) != (output is None) or str(output) == "-":
         raise Error("--input and -o FILE go together. A single answer is printed.")
-    model = load_model(bundle, device)
+    model = load_model(bundle, device, low_memory=low_memory)
     if source is not None and output is not None:
         generate_file(model, source, output, settings)
         return
@@ -185,7 +215,7 @@ def _pipe(pieces: Iterable[Any]) -> None:
 
 def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     """The command's options that are settings of the library, under the same names."""
-    skipped = ("bundle", "device", *others)
+    skipped = ("bundle", "device", "low_memory", *others)
     settings = {name: value for name, value in context.params.items() if name not in skipped and value is not None}
     if voices := list(settings.pop("voice", ())):
         settings["voice"] = voices

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..artifacts.errors import Error
-from .shared import BundlePath, Device, Slots, load_model, note
+from .shared import BundlePath, Device, LowMemory, Slots, load_model, note
 
 
 def serve(
@@ -28,6 +28,7 @@ def serve(
     max_body: Annotated[int, typer.Option(help="Bytes of a request, with its clip.")] = 10 * 2**20,
     max_queue: Annotated[int, typer.Option(help="Requests that may wait for a slot.")] = 64,
     drain: Annotated[int, typer.Option(metavar="SECONDS", help="How long requests may go on after SIGTERM.")] = 30,
+    low_memory: LowMemory = False,
     device: Device = None,
 ) -> None:
     """Serve OpenAI's speech API from a bundle."""
@@ -41,7 +42,8 @@ def serve(
 
     limits = Limits(max_text, max_body, max_queue)
     with _bound(host, port) as listener:
-        app = create_app(load_model(bundle, device, slots), voices=voices, api_key=api_key, limits=limits)
+        model = load_model(bundle, device, slots, low_memory=low_memory)
+        app = create_app(model, voices=voices, api_key=api_key, limits=limits)
         gc.freeze()  # a full collection of torch's objects and the model's would hold up every stream
         try:
             listener.listen(2048)

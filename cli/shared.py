@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder made by `framekiln build`, or a hub id.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
 Slots = Annotated[int | None, typer.Option(help="Requests under way at once. Default: the largest bucket.")]
+LowMemory = Annotated[bool, typer.Option("--low-memory", help="OmniVoice: hold only weights between requests.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -23,10 +24,10 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def load_model(bundle: str, device: str | None, slots: int | None = None) -> "Model":
+def load_model(bundle: str, device: str | None, slots: int | None = None, *, low_memory: bool = False) -> "Model":
     from ..runtime.model import load
 
-    model = load(bundle, device, slots)
+    model = load(bundle, device, slots, low_memory=low_memory)
     if model.manifest.random_weights:
         note("warning: this bundle has random weights, so its output is noise.")
     return model

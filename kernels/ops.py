@@ -9,6 +9,7 @@ from torch import Tensor
 from . import cpu
 from .attention import Forms, attend
 from .matvec import matvec
+from .packed import attend_packed
 from .sampling import sample
 
 
@@ -20,6 +21,9 @@ class Ops(NamedTuple):
     sample: Callable[..., tuple[Tensor, ...]]
     steady_matmul: Callable[..., Tensor] = matvec  # for float32 weights, and rows of any mix of streams
     attend_window: Callable[..., Tensor] | None = None  # `attend` with a window, if that has a form of its own
+    matmul_packed: Callable[..., Tensor] = matvec  # for many rows, each of which must not depend on the others
+    attend_packed: Callable[..., Tensor] = attend_packed
+    stored: Callable[[Tensor], Tensor] = lambda x: x  # computed once, and not inlined into a loop that reads it often
 
 
 DEFINITIONS = Ops(matvec, matvec, attend, attend, sample)
@@ -28,7 +32,15 @@ DEFINITIONS = Ops(matvec, matvec, attend, attend, sample)
 def for_inductor(device_type: str) -> Ops:
     """The forms that compile to the fastest code."""
     if device_type == "cuda":
-        from . import attention_triton, matvec_triton, sampling_triton, steady_triton, window_triton
+        from . import (
+            attention_triton,
+            matvec_triton,
+            packed_triton,
+            rows_triton,
+            sampling_triton,
+            steady_triton,
+            window_triton,
+        )
 
         return Ops(
             matvec_triton.matvec,
@@ -38,6 +50,9 @@ def for_inductor(device_type: str) -> Ops:
             sampling_triton.sample,
             steady_matmul=steady_triton.matmul,
             attend_window=window_triton.attend_window,
+            matmul_packed=rows_triton.matmul,
+            attend_packed=packed_triton.attend_packed,
+            stored=cpu.stored,
         )
     return Ops(
         partial(matvec, product=cpu.few_rows),
@@ -46,4 +61,6 @@ def for_inductor(device_type: str) -> Ops:
         partial(attend, forms=Forms(cpu.gather, cpu.mix_many, cpu.stored)),
         sample,
         steady_matmul=partial(matvec, product=cpu.many_rows),
+        matmul_packed=partial(matvec, product=cpu.many_rows),
+        stored=cpu.stored,
     )

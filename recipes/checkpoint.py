@@ -69,9 +69,9 @@ class StoredCheckpoint(Checkpoint):
 
     source: Source
 
-    def __init__(self, name: str) -> None:
-        self.source = Source(name)
-        self.name, self.config = name, self.source.json("config.json")
+    def __init__(self, name: str | Source) -> None:
+        self.source = Source(name) if isinstance(name, str) else name
+        self.name, self.config = self.source.name, self.source.json("config.json")
         self.label = self.source.label
         self._taken: set[str] = set()
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..artifacts.consistency import plan_faults
 from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import Plan
-from . import moss_codec, moss_local, moss_local_v15, moss_nano, text
+from . import higgs_codec, moss_codec, moss_local, moss_local_v15, moss_nano, omnivoice, text
 from .checkpoint import Checkpoint, Outline
 from .draft import Draft, Options
 from .released import open_checkpoint
@@ -23,6 +23,7 @@ RECIPES: dict[str, Recipe] = {
     "moss_tts_delay": moss_local.recipe,
     "moss_tts_local": moss_local_v15.recipe,
     "moss_tts_nano": moss_nano.recipe,
+    "omnivoice": omnivoice.recipe,
     "qwen3": text.recipe,
 }
 
@@ -43,7 +44,7 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
     """An `outline` reads no weights and takes no memory. It has the right programs, and weights of the right sizes."""
     checkpoint = open_checkpoint(model, random_weights=random_weights)
     model_type = checkpoint.config.get("model_type")
-    if model_type in moss_codec.MODEL_TYPES:
+    if model_type in (*moss_codec.MODEL_TYPES, higgs_codec.MODEL_TYPE):
         raise Error(f"{model} is a codec. Build a speech model, and give this one with --codec.")
     (recipe, plugin), draft = _find_recipe(model_type), Draft(options)
     with torch.device("meta") if outline else nullcontext():

@@ -172,5 +172,7 @@ KINDS: dict[str, type[Definition]] = {
 
 def function(program: Program, ops: Ops) -> Callable[[Sequence[Tensor]], tuple[Tensor, ...]]:
     """The program as a function of its inputs in order."""
-    definition = KINDS[program.kind](**program.config)
+    from . import masked_programs  # which builds on this module
+
+    definition = (KINDS | masked_programs.KINDS)[program.kind](**program.config)
     return lambda inputs: definition(ops, dict(zip(program.inputs, inputs, strict=True)))

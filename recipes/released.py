@@ -11,6 +11,7 @@ NANO = "OpenMOSS-Team/MOSS-TTS-Nano-100M"
 NANO_CODEC = "OpenMOSS-Team/MOSS-Audio-Tokenizer-Nano"
 CODEC_V1 = "OpenMOSS-Team/MOSS-Audio-Tokenizer"
 CODEC_V2 = "OpenMOSS-Team/MOSS-Audio-Tokenizer-v2"
+HIGGS_CODEC = "eustlb/higgs-audio-v2-tokenizer"
 SMALL = "laion/Humaneness-Voice-Small"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QWEN3 = {"max_position_embeddings": 40960, "rope_theta": 1e6}
@@ -80,6 +81,11 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "OpenMOSS-Team/MOSS-TTS-Local-Transformer": _local(),
     "OpenMOSS-Team/MOSS-TTS-Local-Transformer-v1.5": _local_v15(2560, 9728, 36, 32, 8),
     SMALL: _local_v15(1024, 3072, 28, 16, 8),
+    "k2-fsa/OmniVoice": {
+        "model_type": "omnivoice",
+        "llm_config": _text("qwen3", (1024, 3072, 28, 16, 8), vocab_size=151676, **_QWEN3),
+    },
+    HIGGS_CODEC: {"model_type": "higgs_audio_v2_tokenizer"},
     NANO_CODEC: _codec(
         48000,
         2,

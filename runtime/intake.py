@@ -51,7 +51,7 @@ class Intake:
             rows = self._builder.rows(check_text("The text", prompt), given.get("system"), given.get("chat"))
             job = Job(settings, [[rows]])
         else:
-            job = self._speech_job(self._builder, _normalised(prompt, given.get("normalize")), settings, encode)
+            job = self._speech_job(self._builder, normalised(prompt, given.get("normalize")), settings, encode)
             if given.get("max_frames") is None and not self._plan.decoder.suppress_stop:
                 job.budgets = [self._budget(text, settings) for text in job.texts]
         for branches in job.prompts:
@@ -104,7 +104,7 @@ class Intake:
         return Job(settings, prompts, prefix=base.prefix, texts=chunks, pauses=pauses, in_voice=in_voice)
 
 
-def _normalised(text: str, normalize: object) -> str:
+def normalised(text: str, normalize: object) -> str:
     check_text("The text", text)
     if normalize is None:
         return text

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, overload
@@ -13,6 +13,7 @@ from torch import Tensor
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from .audio import Audio, Clip, read_clip
+from .chunking import whole_sentences
 from .codec import CodecRunner
 from .dictation import speak_as_it_comes
 from .engine import Engine
@@ -46,20 +47,32 @@ def load(
     device: str | torch.device | None = None,
     slots: int | None = None,
     prefill_chunk: int | None = None,
+    *,
+    low_memory: bool = False,
 ) -> "Model":
     """Load a bundle from a folder or a hub id, and capture its graphs.
 
     A bundle holds native code: load only one that you trust as a program.
     `slots` is how many requests can be under way at once. `prefill_chunk` is how many prompt rows go through at a time.
+    With `low_memory`, a masked model captures no graphs and gives its activations' memory back between requests.
     """
     opened = Bundle.open(bundle)
-    return Model(
-        opened, compiled_executor(opened, *choose_build(opened, device)), slots=slots, prefill_chunk=prefill_chunk
-    )
+    plan = opened.manifest.plan
+    make: Callable[..., Model] = Model
+    if plan.decoder.masked:
+        from .masked.model import MaskedModel  # which builds on this module
+
+        make = partial(MaskedModel, low_memory=low_memory)
+    elif low_memory:
+        raise Error(f"{plan.family} has no low-memory mode. Its memory is caches: load it with fewer slots.")
+    executor = compiled_executor(opened, *choose_build(opened, device))
+    return make(opened, executor, slots=slots, prefill_chunk=prefill_chunk)
 
 
 class Model:
     """Made by `load`. Threads may share it, and their requests then run in one batch."""
+
+    _sentences: Any = staticmethod(whole_sentences)
 
     def __init__(
         self,
@@ -122,7 +135,8 @@ class Model:
         if isinstance(text, str | bytes | Tensor) or not isinstance(text, Iterable):
             return self._turn.pieces(self._tickets(text, settings, audio=True, streamed=True))
         self.check_settings(audio=True, **settings)
-        return speak_as_it_comes(text, settings, partial(self._tickets, audio=True, streamed=True), self._turn)
+        tickets = partial(self._tickets, audio=True, streamed=True)
+        return speak_as_it_comes(text, settings, tickets, self._turn, self._sentences)
 
     def check_settings(self, *, audio: bool = False, **settings: Any) -> None:
         """Refuse now what `generate`, or with `audio` `speak`, would refuse of any text."""

@@ -121,7 +121,7 @@ class Scheduler:
             if sum(bool(seat.prefill) for seat in self._seats) >= _MOST_PENDING and self._listening:
                 break
             job = ticket.job
-            run = Run(job.next_request(), self._engine.acquire(job.width))
+            run = job.next_run(self._engine.acquire(job.width))
             self._seats.append(_Seat(ticket, len(job.runs), run, self._prefilling(run)))
             job.runs.append(run)
             ticket.started()
@@ -188,10 +188,14 @@ class Scheduler:
                 run.finish_reason = "repetition"
             self.metrics.useful_steps += (len(run.drawn) - had) * len(run.slots)
         Ticket.decode((seat.ticket, seat.chunk) for seat in batch)
-        for seat, run in zip(batch, runs, strict=True):
+        self._settle(batch)
+
+    def _settle(self, batch: list[_Seat]) -> None:
+        """After a batch has stepped: free the slots of runs that have ended, and hand over what is new."""
+        for seat in batch:
             self._seats.remove(seat)
-            if run.finish_reason:
-                self._engine.release(run.slots)
+            if seat.run.finish_reason:
+                self._engine.release(seat.run.slots)
             else:
                 self._seats.append(seat)
         for ticket in dict.fromkeys(seat.ticket for seat in batch):

@@ -16,7 +16,8 @@ _ARGUMENTS = ("bundle", "replicas", "device", "slots", "voices", "max_text", "ma
 
 class _Speech:
     def __init__(self, arguments: dict[str, Any]) -> None:
-        model = load(arguments["bundle"], arguments.get("device"), arguments.get("slots"))
+        low_memory = arguments.get("low_memory", False)
+        model = load(arguments["bundle"], arguments.get("device"), arguments.get("slots"), low_memory=low_memory)
         limits = Limits(**{name[4:]: value for name, value in arguments.items() if name.startswith("max_")})
         key = os.environ.get("FRAMEKILN_API_KEY")
         self._app = create_app(model, voices=arguments.get("voices"), api_key=key, limits=limits)

@@ -53,6 +53,13 @@ class SpeechRequest(BaseModel):
     max_frames: int | None = None
     min_frames: int | None = None
     n_vq: int | None = None
+    steps: int | None = None
+    t_shift: float | None = None
+    layer_penalty: float | None = None
+    position_temperature: float | None = None
+    class_temperature: float | None = None
+    denoise: bool | None = None
+    postprocess: bool | None = None
 
     @model_validator(mode="before")
     @classmethod

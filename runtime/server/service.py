@@ -79,7 +79,13 @@ class Service:
         name = request.voice if isinstance(request.voice, str | None) else request.voice.id
         voice = io.BytesIO(read_data_url(request.ref_audio)) if request.ref_audio else self.voices.get(name)
         settings = {"min_frames": 1} | request.settings() | {"voice": voice}  # no format can hold nothing
+        if request.speed != 1 and self.tempo(request) == 1:
+            settings["speed"] = request.speed
         return self.model._tickets(request.input, settings, audio=True, streamed=request.stream)[0]
+
+    def tempo(self, request: SpeechRequest) -> float:
+        """The change of speed that is left to the encoder. A masked model sets its own pace, which sounds better."""
+        return 1.0 if self.model.manifest.plan.decoder.masked and request.duration is None else request.speed
 
     async def pieces(self, ticket: Ticket) -> AsyncGenerator[Audio, None]:
         """Run a ticket. Closing this cancels it."""

@@ -51,7 +51,7 @@ class SpeechResponse(Response):
     async def _speak(self, send: Send) -> None:
         service, request, began = self._service, self._request, time.perf_counter()
         ticket, events = await service.take_in(request), request.stream_format == "sse"
-        encoder, heard = Encoder(request.response_format, request.speed, streamed=request.stream), False
+        encoder, heard = Encoder(request.response_format, service.tempo(request), streamed=request.stream), False
         async with aclosing(service.pieces(ticket)) as pieces:
             async for piece in pieces:
                 if not heard:
