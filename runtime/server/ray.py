@@ -11,7 +11,7 @@ from ..model import load
 from .app import create_app
 from .service import Limits
 
-_ARGUMENTS = ("bundle", "replicas", "device", "slots", "voices", "max_text", "max_body", "max_queue")
+_ARGUMENTS = ("bundle", "replicas", "device", "slots", "low_memory", "voices", "max_text", "max_body", "max_queue")
 
 
 class _Speech:
