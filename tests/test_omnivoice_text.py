@@ -77,6 +77,11 @@ def test_languages():
         "Cantonese": "yue",
         "Adyghe": "ady",
         "none": None,
+        **dict.fromkeys(["EN", "En", "en-US", "en_GB"], "en"),
+        **dict.fromkeys(["zh-Hans-CN", "Mandarin"], "zh"),
+        "KO": "ko",
+        "ar": "arb",
+        "Tem": "kdh",
     }
     assert {name: style.language_id(name) for name in names} == names
     with pytest.warns(UserWarning, match="Unknown language 'Elvish'"):

@@ -34,11 +34,13 @@ _GROUPS: dict[str, list[tuple[str, str]]] = {
     "dialect": [("", f"{name}话") for name in _DIALECTS.split()],
 }
 _ITEMS = {word: (group, words) for group, items in _GROUPS.items() for words in items for word in words if word}
-# Everyday names that ISO 639 spells otherwise, or gives to several languages of which the model knows one.
+# Everyday names and codes that ISO 639 spells otherwise, or gives to several languages of which the model knows one.
 _EVERYDAY = {
+    "ar": "arb",
     "arabic": "arb",
     "bodo": "brx",
     "cantonese": "yue",
+    "cmn": "zh",
     "dhivehi": "dv",
     "dogri": "dgo",
     "greek": "el",
@@ -47,19 +49,27 @@ _EVERYDAY = {
     "konkani": "knn",
     "luo": "luo",
     "malay": "ms",
+    "mandarin": "zh",
+    "ne": "npi",
     "nepali": "npi",
     "occitan": "oc",
+    "or": "ory",
+    "punjabi": "pa",
     "swahili": "sw",
 }
+_LOCALE = re.compile(r"([a-z]{2,3})(?:[-_][a-z]{4})?(?:[-_](?:[a-z]{2}|\d{3}))?")  # a code, a script and a region
 
 
 def language_id(language: str | None) -> str | None:
-    """The shortest ISO 639 code for a code or an English name. Anything else is None, with a warning."""
+    """The shortest ISO 639 code for a code, a locale or an English name. Anything else is None, with a warning."""
     if language is None or (name := language.strip().lower()) in ("", "none"):
         return None
     codes, names = _languages()
-    # A few names are also codes of other languages, such as Ewe and Ga. A name has a capital.
-    first, second = (codes, names) if language.islower() else (names, codes)
+    if name not in names and (locale := _LOCALE.fullmatch(name)):
+        name = locale[1]
+    # A few names are also codes of other languages, such as Ewe and Ga. A name has one capital. En and Ko are rare.
+    named = language.strip().istitle() and len(language.strip()) == len(name) and name not in ("en", "ko")
+    first, second = (names, codes) if named else (codes, names)
     if (found := _EVERYDAY.get(name) or first.get(name) or second.get(name)) is None:
         cure = "Give a name like English, or a code like en."
         warnings.warn(f"Unknown language {language[:50]!r}: the model will go by the text. {cure}", stacklevel=2)
