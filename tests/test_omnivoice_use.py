@@ -76,6 +76,16 @@ def test_speed_and_duration_apply_once_to_every_chunk(model):
     assert len(model.generate(STORY, **LONG | {"steps": 1, "duration": 10}).codes) == pytest.approx(250, abs=8)
 
 
+def frames_of(model, text, **settings):
+    return model._tickets(text, settings)[0].job.budgets
+
+
+def test_a_short_first_chunk_does_not_slow_the_others(model):
+    text, settings = "Hi, the night train waits for nobody by the sea.", {"chunk_threshold": 1, "chunk_duration": 1}
+    first, second = model.spoken_text(text, **settings)
+    assert frames_of(model, text, **settings) == frames_of(model, first) + frames_of(model, second)
+
+
 def test_closing_a_stream_frees_its_slot(model):
     with closing(model.stream(STORY, **QUICK)) as pieces:
         next(pieces)

@@ -17,7 +17,7 @@ from ..intake import Encode, check_text, normalised, resolve_voices
 from ..tokenizer import open_tokenizer
 from ..variants import Variants
 from ..voice import Voice, check_codes
-from .duration import estimate
+from .duration import estimate, paced
 from .scheduling import MaskedJob
 from .settings import TEXT_SETTINGS, MaskedSettings
 from .style import description, language_id
@@ -119,8 +119,8 @@ class MaskedIntake:
             rows = self._text_rows(script, chunk, pace[0] if pace else None, settings.denoise)
             longest = max(longest, len(rows) + reference + budgets[-1])
             prompts.append([torch.cat((rows, self._audio_rows(voice.codes))) if voice else rows])
-            if pace is None:  # its pace without the speed, which the later chunks would otherwise get twice
-                pace, reference = (chunk, budgets[0] * speed), budgets[0]
+            if pace is None:  # without its speed, its bounds or its stretch, which each later chunk gets for itself
+                pace, reference = (chunk, min(wanted[0] * speed, paced(chunk)) or 1.0), budgets[0]
 
         def in_voice(chunk: int, reference: Tensor) -> list[Tensor]:
             return [torch.cat((prompts[chunk][0], self._audio_rows(reference)))]
