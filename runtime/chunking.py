@@ -9,10 +9,11 @@ from itertools import pairwise
 
 _SENTENCE_MARKS = ".!?;。！？；"
 _CLAUSE_MARKS = ",;:，、；："
+OTHER_STOPS = "।॥۔؟։።။"  # end a sentence in Indic scripts, Arabic, Armenian, Ethiopic and Myanmar
 _CLOSERS = "\"'”’)]}）】》」』"
 _CJK = re.compile("[\u4e00-\u9fff\u3400-\u4dbf\u3040-\u30ff\uac00-\ud7af]")
 _NUMBER = re.compile(r"(?:(?<![\w.])\.)?\d+(?:[.,:]\d+)*")
-_SENTENCE_END = re.compile(rf"[.!?]+[{re.escape(_CLOSERS)}]*\s|[。！？]+[{re.escape(_CLOSERS)}]*")
+_SENTENCE_END = re.compile(rf"[.!?{OTHER_STOPS}]+[{re.escape(_CLOSERS)}]*\s|[。！？]+[{re.escape(_CLOSERS)}]*")
 _SHORTEST = 12  # bytes of letters and digits: about three words, or four Chinese characters
 _LOOK_BACK = 24  # characters in which a forced cut looks for a better place
 

@@ -68,6 +68,21 @@ def test_a_stream_is_cut_after_two_seconds_of_sentences_and_not_at_a_title():
     assert list(text.sentences([whole])) == list(text.sentences(iter(whole))) == wanted
 
 
+def test_other_scripts_stream_by_sentence_and_are_forced_apart_at_their_own_marks():
+    sentence = "रात की रेल स्टेशन के बाहर देर तक खड़ी रही।"
+    whole = " ".join([sentence] * 3)
+    assert list(text.sentences([whole])) == text.split(whole, 60, force=True) == [sentence] * 3
+    assert text.split(whole, 60) == [whole]
+
+
+def test_a_forced_cut_divides_no_tag():
+    whole = "你好世[laughter]" * 9
+    for length in (5, 16, 30):
+        chunks = text.split(whole, length, force=True)
+        assert len(chunks) > 3 and "".join(chunks) == whole
+        assert sum(chunk.count("[laughter]") for chunk in chunks) == 9
+
+
 def test_languages():
     names = {
         "English": "en",

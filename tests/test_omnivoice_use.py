@@ -101,6 +101,10 @@ def test_a_text_past_the_context_is_split_and_loses_nothing(model):
     assert output.finish_reason == "stop" and len(output.codes) > 256 and output.codes.max() < 64
 
 
+def test_forced_chunks_are_even_and_no_longer_than_usual(model):
+    assert set(frames_of(model, "kiln " * 400, chunk_duration=2.5)[:-1]) <= set(range(55, 63))
+
+
 def test_bounds_on_the_frames(model):
     short, long = (model.generate(TEXT, steps=1, **bound) for bound in ({"max_frames": 5}, {"min_frames": 60}))
     assert (len(short.codes), short.finish_reason, len(long.codes), long.finish_reason) == (5, "length", 60, "stop")

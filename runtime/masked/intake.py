@@ -1,7 +1,7 @@
 """What a caller passes to OmniVoice, checked and turned into jobs. Every length is known before any work starts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -96,14 +96,12 @@ class MaskedIntake:
             for chunk in (split(part, math.floor(wanted / (frames / len(part)))) if frames > threshold else [part])
         ]
         chunks = chunks if len(chunks) > 1 else [text]
-        length = max(map(len, chunks))
-        while True:
-            job, rows = self._chunked(text, chunks, script, settings)
+        usual = math.floor(wanted * len(text) / sum(frames for _, frames in parts))
+        for finer in _ever_finer(chunks, usual):
+            job, rows = self._chunked(text, finer, script, settings)
             if rows <= self._decoder.context:
                 return job
-            if (length := length * 3 // 4) < _SHORTEST_FORCED:
-                raise self._too_long(rows, "Ask for a shorter duration, use a shorter voice clip")
-            chunks = [piece for chunk in chunks for piece in split(chunk, length, force=True)]
+        raise self._too_long(rows, "Ask for a shorter duration, use a shorter voice clip")
 
     def _chunked(
         self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
@@ -187,3 +185,12 @@ class MaskedIntake:
             + cure
             + "." * (rows > MOST_CONTEXT)
         )
+
+
+def _ever_finer(chunks: list[str], usual: int) -> Iterator[list[str]]:
+    """The chunks as they are, and then cut to fewer and fewer characters, from the `usual` number down."""
+    yield chunks
+    length = min(max(usual, _SHORTEST_FORCED), max(map(len, chunks)) * 3 // 4)
+    while length >= _SHORTEST_FORCED:
+        yield [piece for chunk in chunks for piece in split(chunk, length, force=True)]
+        length = length * 3 // 4

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from ..chunking import cut_to_fit, inside_numbers, is_speakable, whole_sentences
+from ..chunking import OTHER_STOPS, cut_to_fit, inside_numbers, is_speakable, whole_sentences
 from .duration import NATURAL, paced
 
 HAN = re.compile("[\u4e00-\u9fff]")
@@ -16,6 +16,7 @@ _MARKS = ".,;:!?。，；：！？"
 _QUOTES = "\"'‘’“”"
 _CUT = re.compile(f"[{_MARKS}]")
 _AFTER_CUT = re.compile(rf"[{_MARKS}{_QUOTES}>\]》」】）]*")
+_AFTER_OTHER_MARK = re.compile(f"(?<=[{OTHER_STOPS}、،])")  # upstream cuts at none of these
 _ENDINGS = tuple(f"{_MARKS}{_QUOTES})]}}…、】）")
 _ABBREVIATION = re.compile(
     r"(?<!\S)(?:"
@@ -90,10 +91,11 @@ def _pieces(text: str) -> list[str]:
 
 
 def _forced(piece: str, length: int) -> Iterator[str]:
-    """Parts that join up to the piece again, white space included."""
-    start = 0
-    for part in cut_to_fit(piece.strip(), len, length):
-        stop = piece.index(part, start) + len(part)
-        yield piece[start:stop]
-        start = stop
-    yield piece[start:]
+    """Parts that join up to the piece again, white space included. No tag is divided."""
+    tag_ends = {place: tag.end() for tag in _TAG.finditer(piece) for place in range(tag.start() + 1, tag.end())}
+    cuts, stop = [0], 0
+    for clause in _AFTER_OTHER_MARK.split(piece):
+        for part in cut_to_fit(clause.strip(), len, length):
+            stop = piece.index(part, stop) + len(part)
+            cuts.append(tag_ends.get(stop, stop))
+    return (piece[start:stop] for start, stop in pairwise([*cuts, len(piece)]))
