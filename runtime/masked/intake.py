@@ -101,7 +101,7 @@ class MaskedIntake:
             job, rows = self._chunked(text, finer, script, settings)
             if rows <= self._decoder.context:
                 return job
-        raise self._too_long(rows, "Ask for a shorter duration, use a shorter voice clip")
+        raise self._too_long(rows, _cure(script, settings))
 
     def _chunked(
         self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
@@ -194,3 +194,15 @@ def _ever_finer(chunks: list[str], usual: int) -> Iterator[list[str]]:
     while length >= _SHORTEST_FORCED:
         yield [piece for chunk in chunks for piece in split(chunk, length, force=True)]
         length = length * 3 // 4
+
+
+def _cure(script: Script, settings: MaskedSettings) -> str:
+    """For a text that does not fit however it is cut. It names only what the caller gave."""
+    cures = {
+        "use a shorter voice clip with its whole transcript": script.voice,
+        "ask for a shorter duration": settings.frames,
+        "raise speed": settings.speed < 1,
+        "lower min_frames": settings.bounds[0] > 1,
+    }
+    named = " or ".join(cure for cure, applies in cures.items() if applies)
+    return named.capitalize() or "Shorten any long run of digits, symbols or spaces"
