@@ -126,6 +126,7 @@ REFUSALS = {
     "there is no clip": (TEXT, {"transcript": "Hi."}),
     "one voice": (TEXT, {"voice": [VOICE, VOICE]}),
     "another codec": (TEXT, {"voice": framekiln.Voice(VOICE.codes, "Hi.", "other")}),
+    "16 codebooks": (TEXT, {"voice": framekiln.Voice(VOICE.codes.repeat(1, 2), "Hi.")}),
     "from 0 to 63": (TEXT, {"voice": framekiln.Voice(VOICE.codes.clamp(min=64), "Hi.")}),
     "voice's level": (TEXT, {"voice": framekiln.Voice(VOICE.codes, "Hi.", level=float("nan"))}),
     "Unknown setting for omnivoice: 'top_k'": (TEXT, {"top_k": 5}),

@@ -77,10 +77,14 @@ class MaskedIntake:
         for voice in resolve_voices(given.get("voice"), given.get("transcript"), encode):
             codebooks = len(self._decoder.columns) - 1
             voice.check(self._plan.codec, codebooks, self._mask)
+            if voice.codes.shape[1] > codebooks:  # all that tells, where the voice or the bundle names no codec
+                raise Error(
+                    f"This voice has {voice.codes.shape[1]} codebooks and OmniVoice has {codebooks}, so another codec "
+                    "made it. Encode its clip again with an OmniVoice bundle."
+                )
             if voice.transcript is None or not is_speakable(check_text("The transcript", voice.transcript)):
                 raise Error("OmniVoice clones a voice from a clip and the words that it says. Give the transcript too.")
-            codes = voice.codes[:, :codebooks].cpu()
-            return Script(*style, replace(voice, codes=codes, transcript=with_end_mark(voice.transcript)))
+            return Script(*style, replace(voice, codes=voice.codes.cpu(), transcript=with_end_mark(voice.transcript)))
         return Script(*style, None)
 
     def _text_job(self, text: str, script: Script, settings: MaskedSettings, by_sentence: bool) -> MaskedJob:
