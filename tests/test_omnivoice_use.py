@@ -154,6 +154,12 @@ def test_refusals(model, message):
         model.generate(prompt, **settings)
 
 
+def test_settings_that_suit_no_text_are_refused_beforehand(model):
+    model.check_settings(audio=True, voice=VOICE, duration=600)
+    with pytest.raises(framekiln.Error, match="shorter voice clip"):
+        model.check_settings(voice=framekiln.Voice(VOICE.codes.repeat(21, 1), "A river."))
+
+
 def test_a_request_whose_logits_are_not_finite_fails_alone(tmp_path):
     model = eager(tmp_path, lambda weights: weights["embed.table"][387].fill_(torch.nan))  # <|denoise|>
     items = [{"prompt": DATA[GREEDY[name]["input"]], **rows_settings(GREEDY[name])} for name in ("clone", "design")]

@@ -60,12 +60,18 @@ class MaskedIntake:
             text = normalised(prompt, given.get("normalize"))
             if not is_speakable(text):
                 raise Error("The text has nothing to say. Give at least one letter or digit.")
-            job = self._text_job(text, self.script(settings, text, encode), settings, by_sentence)
+            job = self._text_job(text, self._script(settings, text, encode), settings, by_sentence)
         else:
             job = self._rows_job(prompt, settings)
         return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
 
-    def script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
+    def check(self, given: Mapping[str, Any], encode: Encode) -> None:
+        """Refuse what no text could be spoken with. A duration may suit a longer text, so it is left out."""
+        settings = MaskedSettings.check(self._plan, given)
+        check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
+        self._text_job("A", self._script(settings, "A", encode), replace(settings, frames=None), by_sentence=False)
+
+    def _script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
         given = settings.given
         if "text_rows" in given:
             raise Error("text_rows applies to prompt rows, and this prompt is text. Leave it out.")

@@ -23,7 +23,7 @@ from .codec import WindowCodec
 from .engine import MaskedEngine
 from .intake import MaskedIntake
 from .scheduling import MaskedMetrics, MaskedScheduler, MaskedTicket
-from .settings import MaskedSettings, check_flag
+from .settings import check_flag
 from .text import sentences
 
 
@@ -66,7 +66,7 @@ class MaskedModel(Model):
     def check_settings(self, *, audio: bool = False, **settings: Any) -> None:
         if audio:
             self._need_codec()
-        self._intake.script(MaskedSettings.check(self._plan, settings), "", self.encode_voice)
+        self._intake.check(settings, self.encode_voice)
 
     def frame_sampler(self, **settings: Any) -> FrameSampler:
         raise Error(f"{self._plan.family} fills all frames at once and has no frame part. Use generate or speak.")
