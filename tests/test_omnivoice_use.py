@@ -67,6 +67,12 @@ def test_text_that_arrives_in_pieces_clones_its_first_sentence(model):
         torch.testing.assert_close(*(own.waveform / own.waveform.abs().max() for own in (piece, wanted)))
 
 
+def test_a_long_first_sentence_leaves_room_for_those_that_clone_it(model):
+    first = "The night train waits by the sea and nobody at all gets on it or off it until the morning comes up grey. "
+    assert len(model.spoken_text(first)) == 1
+    assert list(model.stream(iter([first, TEXT]), steps=1))[-1].finish_reason == "stop"
+
+
 def test_speed_and_duration_apply_once_to_every_chunk(model):
     settings = LONG | {"steps": 1, "postprocess": False, "speed": 0.7}
     usual = [len(DATA[name]) for name in CASES["long_text"]["expected"]]

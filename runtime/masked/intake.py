@@ -107,11 +107,18 @@ class MaskedIntake:
         ]
         chunks = chunks if len(chunks) > 1 else [text]
         usual = math.floor(wanted * len(text) / sum(frames for _, frames in parts))
+        # A lone sentence of a stream may be the voice of others that are yet to come, so it leaves them room if it can.
+        leads = by_sentence and len(parts) == 1 and not (script.voice or settings.frames)
+        context, fitting = self._decoder.context, None
         for finer in _ever_finer(chunks, usual):
             job, rows = self._chunked(text, finer, script, settings)
-            if rows <= self._decoder.context:
-                return job
-        raise self._too_long(rows, _cure(script, settings))
+            if rows <= context:
+                if not leads or len(job.prompts[0][0]) + job.budgets[0] <= context // 2:
+                    return job
+                fitting = fitting or job
+        if fitting is None:
+            raise self._too_long(rows, _cure(script, settings))
+        return fitting
 
     def _chunked(
         self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
