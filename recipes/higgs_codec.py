@@ -127,7 +127,10 @@ def add_codec(model: Checkpoint, draft: Draft, codebooks: int, size: int, frame_
 
 def _open(model: Checkpoint, name: str | None, size: int) -> Checkpoint:
     if name is not None:
-        return open_checkpoint(name, random_weights=model.source is None)
+        named = open_checkpoint(name, random_weights=model.source is None)
+        # A manifest names a model's own codec by the model, so that name must open it.
+        inner = named.source and _Subfolder(named.source)
+        return StoredCheckpoint(inner) if inner and inner.find("config.json") else named
     if model.source is None:
         return RandomCheckpoint(HIGGS_CODEC, {"model_type": MODEL_TYPE, "codebook_size": size})
     own = _Subfolder(model.source)

@@ -228,6 +228,11 @@ def test_the_released_shape():
     assert round(sum(size for name, size in sizes.items() if name.startswith("codec.decoder")) / 1e5) == 202
 
 
+def test_a_model_names_its_own_codec():
+    own, named = (prepare(str(CHECKPOINT), Options(codec=codec)).plan.codec for codec in (None, str(CHECKPOINT)))
+    assert named == own
+
+
 def test_checkpoints_that_cannot_be_built(tmp_path):
     moss = CHECKPOINT.parents[1] / "moss-audio-tokenizer-nano" / "checkpoint"
     odd = edited_checkpoint(CHECKPOINT, tmp_path / "odd", lambda config: config.update(audio_mask_id=3))
