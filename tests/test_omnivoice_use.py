@@ -67,6 +67,12 @@ def test_text_that_arrives_in_pieces_clones_its_first_sentence(model):
         torch.testing.assert_close(*(own.waveform / own.waveform.abs().max() for own in (piece, wanted)))
 
 
+def test_a_long_first_sentence_leaves_room_for_those_that_clone_it(model):
+    first = "The night train waits by the sea and nobody at all gets on it or off it until the morning comes up grey. "
+    assert len(model.spoken_text(first)) == 1
+    assert list(model.stream(iter([first, TEXT]), steps=1))[-1].finish_reason == "stop"
+
+
 def test_speed_and_duration_apply_once_to_every_chunk(model):
     settings = LONG | {"steps": 1, "postprocess": False, "speed": 0.7}
     usual = [len(DATA[name]) for name in CASES["long_text"]["expected"]]
@@ -74,6 +80,16 @@ def test_speed_and_duration_apply_once_to_every_chunk(model):
         frames = [piece.waveform.shape[1] // 960 - 2 for piece in model.stream(text, **settings)][1:3]
         assert frames == pytest.approx([count / 0.7 for count in usual[1:]], abs=3)
     assert len(model.generate(STORY, **LONG | {"steps": 1, "duration": 10}).codes) == pytest.approx(250, abs=8)
+
+
+def frames_of(model, text, **settings):
+    return model._tickets(text, settings)[0].job.budgets
+
+
+def test_a_short_first_chunk_does_not_slow_the_others(model):
+    text, settings = "Hi, the night train waits for nobody by the sea.", {"chunk_threshold": 1, "chunk_duration": 1}
+    first, second = model.spoken_text(text, **settings)
+    assert frames_of(model, text, **settings) == frames_of(model, first) + frames_of(model, second)
 
 
 def test_closing_a_stream_frees_its_slot(model):
@@ -91,6 +107,10 @@ def test_a_text_past_the_context_is_split_and_loses_nothing(model):
     assert output.finish_reason == "stop" and len(output.codes) > 256 and output.codes.max() < 64
 
 
+def test_forced_chunks_are_even_and_no_longer_than_usual(model):
+    assert set(frames_of(model, "kiln " * 400, chunk_duration=2.5)[:-1]) <= set(range(55, 63))
+
+
 def test_bounds_on_the_frames(model):
     short, long = (model.generate(TEXT, steps=1, **bound) for bound in ({"max_frames": 5}, {"min_frames": 60}))
     assert (len(short.codes), short.finish_reason, len(long.codes), long.finish_reason) == (5, "length", 60, "stop")
@@ -105,10 +125,14 @@ REFUSALS = {
     "nothing to say": ("...", {}),
     "more than this bundle's context of 256.*--context 512": ("Hi.", {"frames": 300}),
     "shorter voice clip": (STORY, {"voice": framekiln.Voice(VOICE.codes.repeat(21, 1), "A river.")}),
+    "256. Lower min_frames, or run": (TEXT, {"min_frames": 300}),
+    "256. Raise speed, or run": (TEXT, {"speed": 0.1}),
+    "256. Shorten any long run": ("Hi" + "!" * 300, {}),
     "Give the transcript": (TEXT, {"voice": CLIP}),
     "there is no clip": (TEXT, {"transcript": "Hi."}),
     "one voice": (TEXT, {"voice": [VOICE, VOICE]}),
     "another codec": (TEXT, {"voice": framekiln.Voice(VOICE.codes, "Hi.", "other")}),
+    "16 codebooks": (TEXT, {"voice": framekiln.Voice(VOICE.codes.repeat(1, 2), "Hi.")}),
     "from 0 to 63": (TEXT, {"voice": framekiln.Voice(VOICE.codes.clamp(min=64), "Hi.")}),
     "voice's level": (TEXT, {"voice": framekiln.Voice(VOICE.codes, "Hi.", level=float("nan"))}),
     "Unknown setting for omnivoice: 'top_k'": (TEXT, {"top_k": 5}),
@@ -134,6 +158,12 @@ def test_refusals(model, message):
     prompt, settings = REFUSALS[message]
     with pytest.raises(framekiln.Error, match=message):
         model.generate(prompt, **settings)
+
+
+def test_settings_that_suit_no_text_are_refused_beforehand(model):
+    model.check_settings(audio=True, voice=VOICE, duration=600)
+    with pytest.raises(framekiln.Error, match="shorter voice clip"):
+        model.check_settings(voice=framekiln.Voice(VOICE.codes.repeat(21, 1), "A river."))
 
 
 def test_a_request_whose_logits_are_not_finite_fails_alone(tmp_path):
@@ -196,6 +226,11 @@ def test_the_released_shape():
     assert len(plan.routines["masked.pass"]) == 29 and not plan.state
     assert (plan.codec.hop, plan.codec.window, plan.codec.codebooks) == (960, 10, 8)
     assert round(sum(size for name, size in sizes.items() if name.startswith("codec.decoder")) / 1e5) == 202
+
+
+def test_a_model_names_its_own_codec():
+    own, named = (prepare(str(CHECKPOINT), Options(codec=codec)).plan.codec for codec in (None, str(CHECKPOINT)))
+    assert named == own
 
 
 def test_checkpoints_that_cannot_be_built(tmp_path):

@@ -1,7 +1,7 @@
 """What a caller passes to OmniVoice, checked and turned into jobs. Every length is known before any work starts."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ..intake import Encode, check_text, normalised, resolve_voices
 from ..tokenizer import open_tokenizer
 from ..variants import Variants
 from ..voice import Voice, check_codes
-from .duration import estimate
+from .duration import estimate, paced
 from .scheduling import MaskedJob
 from .settings import TEXT_SETTINGS, MaskedSettings
 from .style import description, language_id
@@ -60,12 +60,18 @@ class MaskedIntake:
             text = normalised(prompt, given.get("normalize"))
             if not is_speakable(text):
                 raise Error("The text has nothing to say. Give at least one letter or digit.")
-            job = self._text_job(text, self.script(settings, text, encode), settings, by_sentence)
+            job = self._text_job(text, self._script(settings, text, encode), settings, by_sentence)
         else:
             job = self._rows_job(prompt, settings)
         return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
 
-    def script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
+    def check(self, given: Mapping[str, Any], encode: Encode) -> None:
+        """Refuse what no text could be spoken with. A duration may suit a longer text, so it is left out."""
+        settings = MaskedSettings.check(self._plan, given)
+        check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
+        self._text_job("A", self._script(settings, "A", encode), replace(settings, frames=None), by_sentence=False)
+
+    def _script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
         given = settings.given
         if "text_rows" in given:
             raise Error("text_rows applies to prompt rows, and this prompt is text. Leave it out.")
@@ -77,10 +83,14 @@ class MaskedIntake:
         for voice in resolve_voices(given.get("voice"), given.get("transcript"), encode):
             codebooks = len(self._decoder.columns) - 1
             voice.check(self._plan.codec, codebooks, self._mask)
+            if voice.codes.shape[1] > codebooks:  # all that tells, where the voice or the bundle names no codec
+                raise Error(
+                    f"This voice has {voice.codes.shape[1]} codebooks and OmniVoice has {codebooks}, so another codec "
+                    "made it. Encode its clip again with an OmniVoice bundle."
+                )
             if voice.transcript is None or not is_speakable(check_text("The transcript", voice.transcript)):
                 raise Error("OmniVoice clones a voice from a clip and the words that it says. Give the transcript too.")
-            codes = voice.codes[:, :codebooks].cpu()
-            return Script(*style, replace(voice, codes=codes, transcript=with_end_mark(voice.transcript)))
+            return Script(*style, replace(voice, codes=voice.codes.cpu(), transcript=with_end_mark(voice.transcript)))
         return Script(*style, None)
 
     def _text_job(self, text: str, script: Script, settings: MaskedSettings, by_sentence: bool) -> MaskedJob:
@@ -96,14 +106,19 @@ class MaskedIntake:
             for chunk in (split(part, math.floor(wanted / (frames / len(part)))) if frames > threshold else [part])
         ]
         chunks = chunks if len(chunks) > 1 else [text]
-        length = max(map(len, chunks))
-        while True:
-            job, rows = self._chunked(text, chunks, script, settings)
-            if rows <= self._decoder.context:
-                return job
-            if (length := length * 3 // 4) < _SHORTEST_FORCED:
-                raise self._too_long(rows, "Ask for a shorter duration, use a shorter voice clip")
-            chunks = [piece for chunk in chunks for piece in split(chunk, length, force=True)]
+        usual = math.floor(wanted * len(text) / sum(frames for _, frames in parts))
+        # A lone sentence of a stream may be the voice of others that are yet to come, so it leaves them room if it can.
+        leads = by_sentence and len(parts) == 1 and not (script.voice or settings.frames)
+        context, fitting = self._decoder.context, None
+        for finer in _ever_finer(chunks, usual):
+            job, rows = self._chunked(text, finer, script, settings)
+            if rows <= context:
+                if not leads or len(job.prompts[0][0]) + job.budgets[0] <= context // 2:
+                    return job
+                fitting = fitting or job
+        if fitting is None:
+            raise self._too_long(rows, _cure(script, settings))
+        return fitting
 
     def _chunked(
         self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
@@ -119,8 +134,8 @@ class MaskedIntake:
             rows = self._text_rows(script, chunk, pace[0] if pace else None, settings.denoise)
             longest = max(longest, len(rows) + reference + budgets[-1])
             prompts.append([torch.cat((rows, self._audio_rows(voice.codes))) if voice else rows])
-            if pace is None:  # its pace without the speed, which the later chunks would otherwise get twice
-                pace, reference = (chunk, budgets[0] * speed), budgets[0]
+            if pace is None:  # without its speed, its bounds or its stretch, which each later chunk gets for itself
+                pace, reference = (chunk, min(wanted[0] * speed, paced(chunk)) or 1.0), budgets[0]
 
         def in_voice(chunk: int, reference: Tensor) -> list[Tensor]:
             return [torch.cat((prompts[chunk][0], self._audio_rows(reference)))]
@@ -187,3 +202,24 @@ class MaskedIntake:
             + cure
             + "." * (rows > MOST_CONTEXT)
         )
+
+
+def _ever_finer(chunks: list[str], usual: int) -> Iterator[list[str]]:
+    """The chunks as they are, and then cut to fewer and fewer characters, from the `usual` number down."""
+    yield chunks
+    length = min(max(usual, _SHORTEST_FORCED), max(map(len, chunks)) * 3 // 4)
+    while length >= _SHORTEST_FORCED:
+        yield [piece for chunk in chunks for piece in split(chunk, length, force=True)]
+        length = length * 3 // 4
+
+
+def _cure(script: Script, settings: MaskedSettings) -> str:
+    """For a text that does not fit however it is cut. It names only what the caller gave."""
+    cures = {
+        "use a shorter voice clip with its whole transcript": script.voice,
+        "ask for a shorter duration": settings.frames,
+        "raise speed": settings.speed < 1,
+        "lower min_frames": settings.bounds[0] > 1,
+    }
+    named = " or ".join(cure for cure, applies in cures.items() if applies)
+    return named.capitalize() or "Shorten any long run of digits, symbols or spaces"
