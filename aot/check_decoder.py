@@ -6,6 +6,7 @@ logits. It then samples freely for a few steps, and the sampler's definition jud
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,13 +15,16 @@ from torch import Tensor
 
 from ..artifacts import controls as layout
 from ..artifacts.manifest import Check, Pins, Plan, form_name
-from ..kernels import sampling
+from ..kernels import cpu, sampling
+from ..kernels.matvec import matvec
+from ..kernels.ops import DEFINITIONS
 from ..runtime.engine import Engine
 from ..runtime.executor import Executor
 from ..runtime.settings import Settings
 from ..runtime.slots import Request
 from ..runtime.variants import Variants
-from .measures import BOUNDS, Tensors, alike, finding, relative, worst
+from .eager import eager_executor
+from .measures import BOUNDS, Tensors, alike, finding, relative, thinned, worst
 
 _FORCED, _FREE = 4, 3
 _PREFILL_CHUNK = 256
@@ -32,6 +36,9 @@ _SAMPLING: tuple[dict[str, float], ...] = (
     {},
 )
 _SLACK = 1e-4  # how far rounding may move a running mass
+_ROUNDINGS = 3  # both sides round, and the worst of a few steps varies widely
+_LOOSEST = 0.3  # however sensitive a model is; unrelated logits are 1.4 apart
+_MOST_LOGITS = 2**22  # of a step; more are thinned before they are kept, and judged some rows at a time
 
 
 class Observed(NamedTuple):
@@ -45,6 +52,8 @@ def decoder_inputs(plan: Plan, steps: int = _FORCED + _FREE, seed: int = 0) -> T
     generator, decoder = torch.Generator().manual_seed(seed), plan.decoder
     inputs, shape = {}, (len(_PROMPT_LENGTHS), min(_FORCED, decoder.context))
     for case, length in enumerate(_PROMPT_LENGTHS):
+        if case == 0:  # its steps then pass the point where a fixed state first drops something
+            length = max(length, decoder.window - 1)
         length = min(length, max(1, decoder.context - steps + 1))
         columns = [torch.randint(size, (length,), generator=generator) for size in decoder.columns]
         inputs[f"prompt.{case}"] = torch.stack(columns, dim=1)
@@ -70,18 +79,39 @@ def observe(executor: Executor, inputs: Tensors, batch: int, pins: Pins, *, free
 
 
 def decoder_outputs(executor: Executor, inputs: Tensors, batch: int, pins: Pins) -> Tensors:
-    """Each channel's logits [cases, steps, size]."""
-    found = observe(executor, inputs, batch, pins, free=0)
-    return {f"logits.{channel}": logits[: len(inputs["codes"])] for channel, logits in enumerate(found.logits)}
+    """Each channel's logits [cases, steps, size].
+
+    A recurrence amplifies rounding, by a factor that depends on its weights. So an eager model that has one, in half
+    precision, also gives `rounding` [cases, steps]: how far its logits are from those of unrounded products.
+    """
+
+    def logits_of(executor: Executor) -> list[Tensor]:
+        return [logits[: len(inputs["codes"])] for logits in observe(executor, inputs, batch, pins, free=0).logits]
+
+    plan, found = executor.plan, logits_of(executor)
+    outputs = {f"logits.{channel}": logits for channel, logits in enumerate(found)}
+    if plan.decoder.recurrent and plan.dtype != "float32" and not executor.compiled:
+        exact = partial(matvec, product=cpu.many_rows)
+        ops = DEFINITIONS._replace(matvec=exact, matmul=exact)
+        outputs["rounding"] = logit_errors(
+            found, logits_of(eager_executor(plan, executor.device, executor.weight, ops))
+        )
+    return outputs
 
 
 def check_decoder(executor: Executor, inputs: Tensors, wanted: Tensors, batch: int, pins: Pins) -> list[Check]:
     found = observe(executor, inputs, batch, pins)
     errors = logit_errors(found.logits, [logits[found.cases] for logits in channels_of(wanted)])
+    rounding = wanted["rounding"].nan_to_num(0.0, 0.0).max().item() if "rounding" in wanted else 0.0
+    bound = max(logit_bound(executor.plan), min(_ROUNDINGS * rounding, _LOOSEST))
     return [
-        worst(form_name("logits", batch, pins), [errors], BOUNDS[executor.plan.dtype]),
+        worst(form_name("logits", batch, pins), [errors], bound),
         Check(form_name("sampler", batch, pins), "wrong draws", float(found.wrong_draws), 0.0),
     ]
+
+
+def logit_bound(plan: Plan) -> float:
+    return max(BOUNDS[plan.dtype], BOUNDS[plan.decoder.recurrent or plan.dtype])
 
 
 def check_replay(executor: Executor, batch: int, pins: Pins, steps: int = 24) -> Check:
@@ -108,7 +138,7 @@ def check_quantisation(found: Tensors, exact: Tensors) -> list[Check]:
     """What int8 costs: a bundle's logits against those of the unquantised model. Recorded, not judged."""
     divergences = []
     for ours, theirs in zip(channels_of(found), channels_of(exact), strict=True):
-        ours, theirs = ours.double().log_softmax(-1), theirs.double().log_softmax(-1)
+        ours, theirs = (side.double().log_softmax(-1) for side in alike(ours, theirs))
         divergences.append((theirs.exp() * (theirs - ours)).sum(-1).flatten())
     return [
         worst("int8 logits", [logit_errors(channels_of(found), channels_of(exact))], None),
@@ -127,6 +157,7 @@ def logit_errors(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
 
 
 def _engine(executor: Executor, batch: int, pins: Pins, *, graphs: bool = True) -> Engine:
+    torch.cuda.empty_cache()  # the last engine's memory, which a capture could not reclaim
     chunk = _PREFILL_CHUNK if executor.plan.decoder.backbone else None
     return Engine(executor, executor.graphs(graphs and executor.compiled), Variants([batch], [pins]), batch + 1, chunk)
 
@@ -145,6 +176,7 @@ def _batches(plan: Plan, variants: Variants, inputs: Tensors, steps: int) -> Ite
             settings = Settings.check(plan, given, None, variants)
             settings = replace(settings, min_steps=0, max_steps=steps, stop_ids=frozenset())
             request = settings.request(*(inputs[f"prompt.{branch}"] for branch in own))
+            request.controls[:, layout.RANKED :] = taken // count % 2 == case % 2
             request.draws[: inputs["codes"].shape[1]] = layout.forced(inputs["codes"][case, : len(request.draws)])
             requests.append(request)
             cases, taken = cases + own, taken + len(own)
@@ -155,36 +187,38 @@ def _play(
     engine: Engine, cases: list[int], requests: list[Request], inputs: Tensors, *, judge: bool = False
 ) -> tuple[list[Tensor], int]:
     """Each channel's logits, and the wrong draws. Slots are taken from the top, so that they differ from the rows."""
-    free = list(range(len(engine.free)))
-    runs = [engine.admit([free.pop() for _ in request.branches], request) for request in requests]
+    runs = engine.admit_all(reversed(range(len(engine.free))), requests)
     slots, forced = [slot for run in runs for slot in run.slots], inputs["codes"].shape[1]
     logits: list[list[Tensor]] = []
     wrong = 0
     while not any(run.finish_reason for run in runs):
         if "hidden" in inputs:
             engine.slots.hidden[slots] = inputs["hidden"][cases, len(logits) % forced].to(engine.slots.hidden.device)
-        seen = engine.slots.seen[:, slots].cpu() if judge and len(logits) >= forced else None
+        seen = engine.slots.seen[:, slots] if judge and len(logits) >= forced else None
         trace = engine.advance(runs, 1)
-        logits.append([channel.cpu() for channel in trace.logits])
+        logits.append([(thinned(part) if part.numel() > _MOST_LOGITS else part).cpu() for part in trace.logits])
         if seen is not None and any(run.finish_reason == "error" for run in runs):
             wrong += 1
         elif seen is not None:
-            codes = torch.tensor([run.drawn[-1] for run in runs for _ in run.slots]).T
-            for raw, controls, marks, drawn in zip(logits[-1], trace.controls.cpu(), seen, codes, strict=True):
-                wrong += _wrong_draws(sampling.guide(raw, controls, trace.pairs.cpu()), controls, marks, drawn)
+            codes = torch.tensor([run.drawn[-1] for run in runs for _ in run.slots], device=seen.device).T
+            for raw, controls, marks, drawn in zip(trace.logits, trace.controls, seen, codes, strict=True):
+                rows = (sampling.guide(raw, controls, trace.pairs), controls, marks, drawn)
+                parts = (part.split(max(1, _MOST_LOGITS // raw.shape[1])) for part in rows)
+                wrong += sum(map(_wrong_draws, *parts))
     return [torch.stack(channel, dim=1) for channel in zip(*logits, strict=True)], wrong
 
 
 def _wrong_draws(logits: Tensor, controls: Tensor, seen: Tensor, codes: Tensor) -> int:
     """Count the codes that the sampler's definition would not draw from these logits, even allowing for rounding."""
-    rows = torch.arange(len(codes))
+    rows = torch.arange(len(codes), device=codes.device)
     scores = sampling.penalise(logits, controls, seen[:, : logits.shape[1]], {})
     right = torch.zeros_like(codes, dtype=torch.bool)
     for nudge in (0.0, -_SLACK, _SLACK):
         nudged = controls.clone()
         nudged[:, layout.TOP_P] += nudge
-        weights = sampling.weigh(scores, nudged, {}).double()
-        weights /= weights.sum(-1, keepdim=True)
-        own, upto, draw = weights[rows, codes], weights.cumsum(-1)[rows, codes], controls[:, layout.DRAW]
+        weights, ids = sampling.line_up(scores, nudged, {})
+        weights = weights.double() / weights.double().sum(-1, keepdim=True)
+        places = codes if ids is None else (ids == codes[:, None]).int().argmax(-1)
+        own, upto, draw = weights[rows, places], weights.cumsum(-1)[rows, places], controls[:, layout.DRAW]
         right |= (own > 0) & (upto - own - _SLACK <= draw) & (draw < upto + _SLACK)
     return int((~torch.where(controls[:, layout.TEMPERATURE] == 0, codes == scores.argmax(-1), right)).sum())

@@ -16,6 +16,7 @@ LIMIT = 5  # ids from this one up are masked: the pad code, or rows beyond the v
 DRAW = 6  # a uniform number in [0, 1), or `forced(id)`
 GUIDANCE = 7  # 1 is off
 COLUMNS = 8
+RANKED = 8  # a further column, if the decoder `ranks`: 1 keeps exactly top-k ids, and draws in order of score
 
 IN_PROMPT = 1  # marks in `seen`: the repetition penalty counts both, the presence penalty only the second
 GENERATED = 2

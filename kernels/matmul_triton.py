@@ -79,9 +79,11 @@ def _matmul_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    outputs = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    # Neighbouring programs are the parts of a large batch, which share a tile of the weight while it is in L2.
+    PARTS: tl.constexpr = (BATCH + BLOCK_B - 1) // BLOCK_B
+    outputs = tl.program_id(0) // PARTS * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = tl.minimum(outputs, N - 1)
-    sequences = tl.arange(0, BLOCK_B)
+    sequences = tl.program_id(0) % PARTS * BLOCK_B + tl.arange(0, BLOCK_B)
     if OVERLAP and LINES > 0:
         _prefetch(weight_ptr, rows, K, LINES)
         if ACTIVATION == SWIGLU:
@@ -92,7 +94,7 @@ def _matmul_kernel(
     wait_for_previous(OVERLAP)
     offsets = sequences[None, :] * N + outputs[:, None]
     inside = (sequences[None, :] < BATCH) & (outputs[:, None] < N)
-    if RESIDUAL:
+    if RESIDUAL and BATCH <= 64:  # a larger tile has no registers to spare for it
         residual = tl.load(residual_ptr + offsets, mask=inside, other=0.0)
 
     total = tl.zeros((BLOCK_N, BLOCK_B), tl.float32)
@@ -110,6 +112,8 @@ def _matmul_kernel(
     if ACTIVATION == SWIGLU:
         y *= affine(up_total, up_scale, up_bias)
     if RESIDUAL:
+        if BATCH > 64:
+            residual = tl.load(residual_ptr + offsets, mask=inside, other=0.0)
         y += residual
     tl.store(out_ptr + offsets, y.to(out_ptr.dtype.element_ty), mask=inside)
 
@@ -120,10 +124,13 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     lines: int  # of each row, fetched before the previous kernel ends
+    sequences: int = 64  # at most
 
 
 def tiling(batch: int, n: int, k: int) -> Tiling:
     """Many outputs want small programs, all resident at once. Few outputs want deep pipelines."""
+    if batch > 64:
+        return Tiling(128, 64, 8, 3, 0, 128)
     if batch > 32:
         return Tiling(64, 64, 4, 4, 4) if n > 4096 else Tiling(16, 128, 2, 5 if k > 4096 else 3, 8)
     if n > 2560:
@@ -159,8 +166,9 @@ def launch(
             num_warps=4,
         )
     tile = tiling(batch, n, k)
+    sequences = min(tile.sequences, max(16, triton.next_power_of_2(batch)))
     out = torch.empty((batch, n), dtype=torch.float32 if activation == "none" else half, device=x.device)
-    wrap_triton(_matmul_kernel)[(triton.cdiv(n, tile.rows),)](
+    wrap_triton(_matmul_kernel)[(triton.cdiv(n, tile.rows) * triton.cdiv(batch, sequences),)](
         x,
         weight,
         *(weight if tensor is None else tensor for tensor in (bias, scale, residual)),
@@ -174,7 +182,7 @@ def launch(
         ACTIVATION=activation_code(activation),
         OVERLAP=overlaps(x),
         LINES=tile.lines,
-        BLOCK_B=max(16, triton.next_power_of_2(batch)),
+        BLOCK_B=sequences,
         BLOCK_N=tile.rows,
         BLOCK_K=tile.columns,
         num_warps=tile.warps,

@@ -52,13 +52,22 @@ class Cut(NamedTuple):
     def heat(self, scores: Tensor, best: Tensor) -> Tensor:
         return ((scores - best) / self.temperature.clamp(min=MIN_TEMPERATURE)).exp()
 
+    def last_rank(self, size: int) -> Tensor:
+        return torch.where(self.top_k >= 1, self.top_k.clamp(max=size), size).long() - 1
+
+    def exactly(self, ranked: Tensor) -> Tensor:
+        """As a call, but top-k keeps exactly k, and top-p an id only if the mass before it is less than p."""
+        ranks = torch.arange(ranked.shape[1], device=ranked.device)
+        return self._nucleus(ranked, ranks <= self.last_rank(ranked.shape[1]), torch.lt)
+
     def __call__(self, ranked: Tensor) -> Tensor:
         """The weights of scores that are in descending order; 0 for those that are cut off."""
-        size = ranked.shape[1]
-        kth = ranked.gather(1, torch.where(self.top_k >= 1, self.top_k.clamp(max=size), size).long() - 1)
-        weights = torch.where(ranked >= kth, self.heat(ranked, ranked[:, :1]), 0.0)
+        return self._nucleus(ranked, ranked >= ranked.gather(1, self.last_rank(ranked.shape[1])), torch.le)
+
+    def _nucleus(self, ranked: Tensor, in_top_k: Tensor, within: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        weights = torch.where(in_top_k, self.heat(ranked, ranked[:, :1]), 0.0)
         mass = weights.cumsum(-1)
-        return torch.where((mass - weights <= self.top_p * mass[:, -1:]) | (self.top_p >= 1), weights, 0.0)
+        return torch.where(within(mass - weights, self.top_p * mass[:, -1:]) | (self.top_p >= 1), weights, 0.0)
 
 
 def _by_rank(scores: Tensor, cut: Cut) -> Tensor:
@@ -76,12 +85,32 @@ class Forms(NamedTuple):
 PLAIN = Forms()
 
 
+def _cuts_nothing(pinned: Mapping[str, float]) -> bool:
+    return pinned.get("top_k") == 0 and pinned.get("top_p") == 1
+
+
 def weigh(scores: Tensor, controls: Tensor, pinned: Mapping[str, float], forms: Forms = PLAIN) -> Tensor:
     """Unnormalised probabilities [batch, ids] after temperature, top-k and top-p."""
     cut = Cut(*_settings(controls, pinned)[:3])
-    if pinned.get("top_k") == 0 and pinned.get("top_p") == 1:  # nothing is cut off, so nothing needs ranking
+    if _cuts_nothing(pinned):  # so nothing needs ranking
         return cut.heat(scores, scores.amax(-1, keepdim=True))
     return forms.by_rank(scores, cut)
+
+
+def line_up(
+    scores: Tensor, controls: Tensor, pinned: Mapping[str, float], forms: Forms = PLAIN
+) -> tuple[Tensor, Tensor | None]:
+    """The weights in the order that a draw goes through them, and their ids; None if that is id order in every row.
+
+    A row that is RANKED, and has top-k or top-p, goes in order of score.
+    """
+    if controls.shape[1] <= layout.RANKED or _cuts_nothing(pinned):
+        return weigh(scores, controls, pinned, forms), None
+    cut = Cut(*_settings(controls, pinned)[:3])
+    ranked, order = scores.sort(dim=-1, descending=True, stable=True)
+    by_score = (controls[:, layout.RANKED, None] > 0) & ((cut.top_k >= 1) | (cut.top_p < 1))
+    weights = torch.where(by_score, cut.exactly(ranked), torch.zeros_like(scores).scatter(1, order, cut(ranked)))
+    return weights, torch.where(by_score, order, torch.arange(scores.shape[1], device=scores.device))
 
 
 def sample(
@@ -95,10 +124,10 @@ def sample(
     *,
     forms: Forms = PLAIN,
 ) -> tuple[Tensor, ...]:
-    """Draw one id a row: the first whose running mass, in id order, exceeds the row's draw.
+    """Draw one id a row: the first whose running mass, in the order of `line_up`, exceeds the row's draw.
 
     logits    float32 [batch, ids]
-    controls  float32 [batch, COLUMNS]
+    controls  float32 [batch, COLUMNS], or with the column RANKED too
     seen      uint8 [slots, at least ids]
     pairs     int64 [batch, 2]
     tables    up to two of [at least ids, width]: each drawn id's row of each is returned too, as float32
@@ -110,11 +139,12 @@ def sample(
     code = forms.best(scores)
     draw = controls[:, layout.DRAW]
     if pinned.get("temperature") != 0:
-        weights = weigh(scores, controls, pinned, forms)
+        weights, ids = line_up(scores, controls, pinned, forms)
         mass = weights.cumsum(-1)
         beyond = (weights > 0) & (mass > draw[:, None] * mass[:, -1:])
         drawn = torch.where(beyond, torch.arange(size, device=logits.device), size).amin(-1)
-        code = torch.where((_settings(controls, pinned)[layout.TEMPERATURE][:, 0] > 0) & (drawn < size), drawn, code)
+        found = drawn if ids is None else ids.gather(1, drawn.clamp(max=size - 1)[:, None])[:, 0]
+        code = torch.where((_settings(controls, pinned)[layout.TEMPERATURE][:, 0] > 0) & (drawn < size), found, code)
     code = torch.where(draw < 0, (-1 - draw).long(), code)
     broken = (_valid(logits, controls) & ~logits.isfinite()).any(-1)
     code = torch.where(broken, layout.NOT_FINITE, code)

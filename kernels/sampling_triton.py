@@ -1,8 +1,9 @@
-"""`sampling.sample` as one Triton kernel, one program a row.
+"""`sampling.sample` in Triton, with one program a row for the draw.
 
 Nothing is sorted. Top-k and top-p each keep the scores above some threshold, and bisection finds it: a round is one
 count, or one count and one sum, and about ten rounds isolate the last score to keep. A vocabulary of one tile stays
-in registers; a larger one is read from a scratch row in every round.
+in registers. A larger one is first scored into a scratch row by many programs, which note the peak of each short run
+of ids. A small top-k then needs only a few runs; otherwise the whole scratch row is read in every round.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,13 +18,14 @@ from ..artifacts import controls as layout
 from .overlap_triton import overlaps, wait_for_previous
 from .sampling import MIN_TEMPERATURE
 
-_COLUMNS = tl.constexpr(layout.COLUMNS)
+_RANKED = tl.constexpr(layout.RANKED)
 _LIMIT = tl.constexpr(layout.LIMIT)
 _DRAW = tl.constexpr(layout.DRAW)
 _GUIDANCE = tl.constexpr(layout.GUIDANCE)
 _GENERATED = tl.constexpr(layout.GENERATED)
 _NOT_FINITE = tl.constexpr(layout.NOT_FINITE)
 _MIN_TEMPERATURE = tl.constexpr(MIN_TEMPERATURE)
+_JUST_UNDER_ONE = tl.constexpr(1 - 2**-22)  # turns "at most" into "less than", with room for rounding
 _DYNAMIC = tl.constexpr(-1e9)  # in place of a pinned value; no setting's range includes it
 
 
@@ -34,6 +36,11 @@ def _setting(controls_ptr: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
     else:
         value = tl.full((), PINNED, tl.float32)
     return value
+
+
+@triton.jit
+def _limit(controls_ptr: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.minimum(_setting(controls_ptr + _LIMIT, _DYNAMIC).to(tl.int32), SIZE)
 
 
 @triton.jit
@@ -67,6 +74,74 @@ def _above(
 
 
 @triton.jit
+def _top_k(
+    resident: tl.tensor,
+    scratch_ptr: tl.tensor,
+    best: tl.tensor,
+    low: tl.tensor,
+    kept: tl.tensor,
+    top_k: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Raise `low`, above which `kept` scores are, as far as leaves k. If more are left, those up to `high` tie."""
+    high = best
+    middle = 0.5 * low + 0.5 * high
+    while (top_k >= 1) & (kept > top_k) & (low < middle) & (middle < high):
+        count, _ = _above(resident, scratch_ptr, middle, best, 0.0, SIZE, BLOCK)
+        enough = count >= top_k
+        low, kept, high = tl.where(enough, middle, low), tl.where(enough, count, kept), tl.where(enough, high, middle)
+        middle = 0.5 * low + 0.5 * high
+    return low, kept, high
+
+
+@triton.jit
+def _within(
+    resident: tl.tensor,
+    scratch_ptr: tl.tensor,
+    best: tl.tensor,
+    low: tl.tensor,
+    kept: tl.tensor,
+    mass_kept: tl.tensor,
+    coldness: tl.tensor,
+    budget: tl.tensor,
+    LOCATE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Keep the best scores, each if the mass before it is within the budget. Those above `low` exceed it.
+
+    Returns `low`, `high`, `last` and their mass: those above `high` stay, and those between them up to id `last`.
+    Unless told to LOCATE it, that is SIZE where only one lies between.
+    """
+    # `sure` scores are above `high`, and their mass is within the budget.
+    high, sure, sure_mass = best, tl.full((), 0, tl.int32), tl.full((), 0.0, tl.float32)
+    middle = 0.5 * low + 0.5 * high
+    while (kept - sure > 1) & (low < middle) & (middle < high):
+        count, mass = _above(resident, scratch_ptr, middle, best, coldness, SIZE, BLOCK)
+        over = mass > budget
+        low, kept = tl.where(over, middle, low), tl.where(over, count, kept)
+        high, sure = tl.where(over, high, middle), tl.where(over, sure, count)
+        mass_kept, sure_mass = tl.where(over, mass, mass_kept), tl.where(over, sure_mass, mass)
+        middle = 0.5 * low + 0.5 * high
+
+    # If several scores are left between the two, they are equal, and the lowest ids take the remaining budget.
+    last = tl.full((), SIZE, tl.int32)
+    if (kept - sure > 1) | LOCATE:
+        each = (mass_kept - sure_mass) / (kept - sure)
+        room = tl.minimum(tl.floor((budget - sure_mass) / each) + 1, (kept - sure).to(tl.float32))
+        mass_kept = sure_mass + room * each
+        ties = tl.full((), 0, tl.int32)
+        for start in range(0, SIZE, BLOCK):
+            scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
+            tied = ((scores > low) & (scores <= high)).to(tl.int32)
+            filled = ties + tl.cumsum(tied) >= room
+            last = tl.minimum(last, tl.min(tl.where(filled, start + tl.arange(0, BLOCK), SIZE)))
+            ties += tl.sum(tied)
+    return low, high, last, mass_kept
+
+
+@triton.jit
 def _draw(
     resident: tl.tensor,
     scratch_ptr: tl.tensor,
@@ -77,54 +152,37 @@ def _draw(
     top_k: tl.tensor,
     top_p: tl.tensor,
     draw: tl.tensor,
+    ranked: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The drawn id, or SIZE if rounding leaves none. On entry and throughout, `kept` scores are above `low`."""
-    high = best
-    middle = 0.5 * low + 0.5 * high
-    while (top_k >= 1) & (kept > top_k) & (low < middle) & (middle < high):
-        count, _ = _above(resident, scratch_ptr, middle, best, coldness, SIZE, BLOCK)
-        enough = count >= top_k
-        low, kept, high = tl.where(enough, middle, low), tl.where(enough, count, kept), tl.where(enough, high, middle)
-        middle = 0.5 * low + 0.5 * high
-    kept, total = _above(resident, scratch_ptr, low, best, coldness, SIZE, BLOCK)
-
-    # `sure` scores are above `high`, and their mass is within the budget; the mass above `low` is not.
-    budget = top_p * total
-    high, sure, sure_mass = best, tl.full((), 0, tl.int32), tl.full((), 0.0, tl.float32)
-    middle = 0.5 * low + 0.5 * high
-    while (top_p < 1) & (kept - sure > 1) & (low < middle) & (middle < high):
-        count, mass = _above(resident, scratch_ptr, middle, best, coldness, SIZE, BLOCK)
-        over = mass > budget
-        low, kept, total = tl.where(over, middle, low), tl.where(over, count, kept), tl.where(over, mass, total)
-        high, sure = tl.where(over, high, middle), tl.where(over, sure, count)
-        sure_mass = tl.where(over, sure_mass, mass)
-        middle = 0.5 * low + 0.5 * high
-
-    # If several scores are left between the two, they are equal, and the lowest ids take the remaining budget.
-    last_tie = tl.full((), SIZE, tl.int32)
-    if (top_p < 1) & (kept - sure > 1):
-        each = (total - sure_mass) / (kept - sure)
-        room = tl.minimum(tl.floor((budget - sure_mass) / each) + 1, (kept - sure).to(tl.float32))
-        total = sure_mass + room * each
-        ties = tl.full((), 0, tl.int32)
-        for start in range(0, SIZE, BLOCK):
-            scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
-            tied = ((scores > low) & (scores <= high)).to(tl.int32)
-            filled = ties + tl.cumsum(tied) >= room
-            last_tie = tl.minimum(last_tie, tl.min(tl.where(filled, start + tl.arange(0, BLOCK), SIZE)))
-            ties += tl.sum(tied)
+    """The drawn id, or SIZE if rounding leaves none. `kept` scores are above `low`."""
+    floor, kept, tie = _top_k(resident, scratch_ptr, best, low, kept, top_k, SIZE, BLOCK)
+    kept, mass = _above(resident, scratch_ptr, floor, best, coldness, SIZE, BLOCK)
+    low, high, last, total = floor, best, tl.full((), SIZE, tl.int32), mass
+    share = top_p
+    if ranked:
+        share *= _JUST_UNDER_ONE
+        if (top_k >= 1) & (kept > top_k):
+            total -= (kept - top_k) * tl.exp((tie - best) * coldness)
+    if top_p < 1:
+        low, high, last, total = _within(
+            resident, scratch_ptr, best, floor, kept, mass, coldness, share * total, False, SIZE, BLOCK
+        )
 
     drawn, passed = tl.full((), SIZE, tl.int32), tl.full((), 0.0, tl.float32)
-    for start in range(0, SIZE, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
-        stays = (scores > low) & ((scores > high) | (ids <= last_tie))
-        weights = tl.where(stays, tl.exp((scores - best) * coldness), 0.0)
-        beyond = (weights > 0) & (passed + tl.cumsum(weights) > draw * total)
-        drawn = tl.minimum(drawn, tl.min(tl.where(beyond, ids, SIZE)))
-        passed += tl.sum(weights)
+    if ranked:  # in order of score, the drawn id is the last whose mass before it is within the draw
+        budget = tl.minimum(draw, _JUST_UNDER_ONE) * total
+        drawn = _within(resident, scratch_ptr, best, floor, kept, mass, coldness, budget, True, SIZE, BLOCK)[2]
+    else:
+        for start in range(0, SIZE, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
+            stays = (scores > low) & ((scores > high) | (ids <= last))
+            weights = tl.where(stays, tl.exp((scores - best) * coldness), 0.0)
+            beyond = (weights > 0) & (passed + tl.cumsum(weights) > draw * total)
+            drawn = tl.minimum(drawn, tl.min(tl.where(beyond, ids, SIZE)))
+            passed += tl.sum(weights)
     return drawn
 
 
@@ -140,6 +198,106 @@ def _look_up(
 def _store_row(out_ptr: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr) -> None:
     dims = tl.arange(0, values.shape[0])
     tl.store(out_ptr + tl.program_id(0) * WIDTH + dims, values.to(tl.float32), mask=dims < WIDTH)
+
+
+@triton.jit
+def _scores(
+    logits_ptr: tl.tensor,
+    controls_ptr: tl.tensor,
+    seen_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    ids: tl.tensor,
+    REPETITION: tl.constexpr,
+    PRESENCE: tl.constexpr,
+    SIZE: tl.constexpr,
+    SEEN_WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Some ids' scores, with masked ones at -inf, and the lowest of the rest: -inf if a logit is not finite."""
+    row = tl.program_id(0)
+    seen_ptr += tl.load(slots_ptr + row, cache_modifier=".cg") * SEEN_WIDTH
+    repetition, presence = _setting(controls_ptr + 3, REPETITION), _setting(controls_ptr + 4, PRESENCE)
+    limit, guidance = _limit(controls_ptr, SIZE), _setting(controls_ptr + _GUIDANCE, _DYNAMIC)
+    conditional_ptr = logits_ptr + tl.load(pairs_ptr + 2 * row, cache_modifier=".cg") * SIZE
+    neutral_ptr = logits_ptr + tl.load(pairs_ptr + 2 * row + 1, cache_modifier=".cg") * SIZE
+    wait_for_previous(OVERLAP)  # it made the logits
+
+    logits = tl.load(conditional_ptr + ids, mask=ids < SIZE, other=0.0)
+    neutral = tl.load(neutral_ptr + ids, mask=ids < SIZE, other=0.0)
+    logits = tl.where(guidance == 1, logits, neutral + guidance * (logits - neutral))
+    seen = tl.load(seen_ptr + ids, mask=ids < SIZE, other=0)
+    scores = tl.where(seen > 0, tl.where(logits < 0, logits * repetition, logits / repetition), logits)
+    scores = tl.where(seen == _GENERATED, scores - presence, scores)
+    scores = tl.where(tl.abs(logits) < float("inf"), scores, -float("inf"))
+    return tl.where(ids < limit, scores, -float("inf")), tl.min(tl.where(ids < limit, scores, float("inf")))
+
+
+@triton.jit
+def _score_kernel(
+    logits_ptr: tl.tensor,
+    controls_ptr: tl.tensor,
+    seen_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    REPETITION: tl.constexpr,
+    PRESENCE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SEEN_WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One tile of a scratch row, which holds the scores, then each run's highest, then each tile's lowest."""
+    TILES: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
+    tile, controls_ptr = tl.program_id(1), controls_ptr + tl.program_id(0) * COLUMNS
+    scratch_ptr += tl.program_id(0) * ((TILES + 2) * BLOCK)
+    ids = tile * BLOCK + tl.arange(0, BLOCK)
+    scores, worst = _scores(
+        logits_ptr, controls_ptr, seen_ptr, slots_ptr, pairs_ptr, ids, REPETITION, PRESENCE, SIZE, SEEN_WIDTH, OVERLAP
+    )
+    tl.store(scratch_ptr + ids, scores)
+    runs = tile * (BLOCK // RUN) + tl.arange(0, BLOCK // RUN)
+    tl.store(scratch_ptr + TILES * BLOCK + runs, tl.max(tl.reshape(scores, (BLOCK // RUN, RUN)), axis=1))
+    tl.store(scratch_ptr + (TILES + 1) * BLOCK + tile, worst)
+
+
+@triton.jit
+def _draw_from_runs(
+    peaks: tl.tensor,
+    scratch_ptr: tl.tensor,
+    best: tl.tensor,
+    low: tl.tensor,
+    limit: tl.tensor,
+    coldness: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    draw: tl.tensor,
+    ranked: tl.tensor,
+    SIZE: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The k best scores lie in the k runs with the highest `peaks`. If those fit one tile, no other is read."""
+    ROOM: tl.constexpr = BLOCK // RUN
+    floor = _top_k(peaks, scratch_ptr, best, low, (limit + RUN - 1) // RUN, top_k, BLOCK, BLOCK)[0]
+    chosen, places = peaks > floor, tl.arange(0, BLOCK)
+    count = tl.sum(chosen.to(tl.int32))
+    if count <= ROOM:
+        list_ptr = scratch_ptr + ((SIZE + BLOCK - 1) // BLOCK + 2) * BLOCK - ROOM  # the scratch row's end is free
+        tl.store(list_ptr + tl.cumsum(chosen.to(tl.int32)) - 1, places.to(tl.float32), mask=chosen)
+        tl.debug_barrier()
+        listed = places // RUN < count
+        ids = tl.load(list_ptr + places // RUN, mask=listed, other=0.0).to(tl.int32) * RUN + places % RUN
+        scores = tl.load(scratch_ptr + ids, mask=listed, other=-float("inf"))
+        kept = tl.sum((scores > floor).to(tl.int32))
+        place = _draw(scores, scratch_ptr, best, floor, kept, coldness, top_k, top_p, draw, ranked, BLOCK, BLOCK)
+        code = tl.min(tl.where(places == place, ids, SIZE))
+    else:
+        code = _draw(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
+    return code
 
 
 @triton.jit
@@ -160,62 +318,65 @@ def _sample_kernel(
     TOP_P: tl.constexpr,
     REPETITION: tl.constexpr,
     PRESENCE: tl.constexpr,
+    COLUMNS: tl.constexpr,
     SIZE: tl.constexpr,
     SEEN_WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    RUN: tl.constexpr,
+    BLOCK: tl.constexpr,
     TABLES: tl.constexpr,
     TABLE_ROWS: tl.constexpr,
     FIRST_WIDTH: tl.constexpr,
     SECOND_WIDTH: tl.constexpr,
-    OVERLAP: tl.constexpr,
-    BLOCK: tl.constexpr,
     FIRST_BLOCK: tl.constexpr,
     SECOND_BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    controls_ptr += row * _COLUMNS
-    seen_ptr += tl.load(slots_ptr + row, cache_modifier=".cg") * SEEN_WIDTH
-    scratch_ptr += row * ((SIZE + BLOCK - 1) // BLOCK * BLOCK)
+    TILES: tl.constexpr = (SIZE + BLOCK - 1) // BLOCK
+    row, ids = tl.program_id(0), tl.arange(0, BLOCK)
+    controls_ptr += row * COLUMNS
     temperature = _setting(controls_ptr, TEMPERATURE)
     top_k, top_p = _setting(controls_ptr + 1, TOP_K), _setting(controls_ptr + 2, TOP_P)
-    repetition, presence = _setting(controls_ptr + 3, REPETITION), _setting(controls_ptr + 4, PRESENCE)
-    limit = tl.minimum(_setting(controls_ptr + _LIMIT, _DYNAMIC).to(tl.int32), SIZE)
-    draw, guidance = _setting(controls_ptr + _DRAW, _DYNAMIC), _setting(controls_ptr + _GUIDANCE, _DYNAMIC)
-    conditional_ptr = logits_ptr + tl.load(pairs_ptr + 2 * row, cache_modifier=".cg") * SIZE
-    neutral_ptr = logits_ptr + tl.load(pairs_ptr + 2 * row + 1, cache_modifier=".cg") * SIZE
-    wait_for_previous(OVERLAP)  # it made the logits
-
-    scores = tl.zeros((BLOCK,), tl.float32)
-    highest = tl.full((BLOCK,), -float("inf"), tl.float32)
-    highest_ids = tl.zeros((BLOCK,), tl.int32)
-    lowest = tl.full((BLOCK,), float("inf"), tl.float32)
-    for start in range(0, SIZE, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        logits = tl.load(conditional_ptr + ids, mask=ids < SIZE, other=0.0)
-        neutral = tl.load(neutral_ptr + ids, mask=ids < SIZE, other=0.0)
-        logits = tl.where(guidance == 1, logits, neutral + guidance * (logits - neutral))
-        seen = tl.load(seen_ptr + ids, mask=ids < SIZE, other=0)
-        scores = tl.where(seen > 0, tl.where(logits < 0, logits * repetition, logits / repetition), logits)
-        scores = tl.where(seen == _GENERATED, scores - presence, scores)
-        # A logit that is not finite shows as a lowest score of -inf.
-        scores = tl.where(tl.abs(logits) < float("inf"), scores, -float("inf"))
-        lowest = tl.minimum(lowest, tl.where(ids < limit, scores, float("inf")))
-        scores = tl.where(ids < limit, scores, -float("inf"))
-        highest_ids = tl.where(scores > highest, ids, highest_ids)
-        highest = tl.maximum(highest, scores)
-        if SIZE > BLOCK:
-            tl.store(scratch_ptr + ids, scores)
-    if SIZE > BLOCK:
-        tl.debug_barrier()
-    best, worst = tl.max(highest), tl.min(lowest)
+    limit, draw = _limit(controls_ptr, SIZE), _setting(controls_ptr + _DRAW, _DYNAMIC)
+    ranked = tl.full((), 0, tl.int1)
+    if COLUMNS > _RANKED:
+        ranked = (_setting(controls_ptr + _RANKED, _DYNAMIC) > 0) & ((top_k >= 1) | (top_p < 1))
+    if TILES == 1:
+        peaks, worst = _scores(
+            logits_ptr,
+            controls_ptr,
+            seen_ptr,
+            slots_ptr,
+            pairs_ptr,
+            ids,
+            REPETITION,
+            PRESENCE,
+            SIZE,
+            SEEN_WIDTH,
+            OVERLAP,
+        )
+    else:
+        wait_for_previous(OVERLAP)  # it made the scratch row
+        scratch_ptr += row * ((TILES + 2) * BLOCK)
+        peaks = tl.load(scratch_ptr + TILES * BLOCK + ids, mask=ids < TILES * BLOCK // RUN, other=-float("inf"))
+        worst = tl.min(tl.load(scratch_ptr + (TILES + 1) * BLOCK + ids, mask=ids < TILES, other=float("inf")))
+    best = tl.max(peaks)
 
     code = tl.full((), SIZE, tl.int32)
     if TEMPERATURE != 0:  # noqa: SIM102
         if (temperature > 0) & (draw >= 0):
             coldness = 1.0 / tl.maximum(temperature, _MIN_TEMPERATURE)
-            below_all = worst - 1.0 - 1e-3 * tl.abs(worst)
-            code = _draw(scores, scratch_ptr, best, below_all, limit, coldness, top_k, top_p, draw, SIZE, BLOCK)
+            low = worst - 1.0 - 1e-3 * tl.abs(worst)
+            if TILES == 1:
+                code = _draw(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
+            else:
+                code = _draw_from_runs(
+                    peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, RUN, BLOCK
+                )
     if code == SIZE:
-        code = tl.min(tl.where(highest == best, highest_ids, SIZE))
+        code = tl.min(tl.where(peaks == best, ids, SIZE))
+        if TILES > 1:
+            run = code * RUN + tl.arange(0, RUN)
+            code = tl.min(tl.where(tl.load(scratch_ptr + run) == best, run, SIZE))
     code = tl.where(draw < 0, (-1.0 - draw).to(tl.int32), code)
     code = tl.where(worst == -float("inf"), _NOT_FINITE, code)
     tl.store(code_ptr + row, code.to(tl.int64))
@@ -246,7 +407,21 @@ def _sample(
     batch, size = logits.shape
     block, warps = tiling(size)
     first_table, second_table, *_ = *tables, controls, controls  # an absent table's stand-in is never read
-    scratch = logits.new_empty((batch, triton.cdiv(size, block) * block))
+    tiles = triton.cdiv(size, block)
+    scratch = logits.new_empty((batch, (tiles + 2) * block))
+    shared = {
+        "COLUMNS": controls.shape[1],
+        "SIZE": size,
+        "SEEN_WIDTH": seen.shape[1],
+        "OVERLAP": overlaps(logits),
+        "RUN": triton.next_power_of_2(tiles),  # so that a row's peaks fill at most one tile
+        "BLOCK": block,
+    }
+    if tiles > 1:
+        penalties = pinned[layout.REPETITION_PENALTY :]
+        wrap_triton(_score_kernel)[(batch, tiles)](
+            logits, controls, seen, slots, pairs, scratch, *penalties, **shared, num_warps=8
+        )
     code = torch.empty(batch, dtype=torch.int64, device=logits.device)
     first, second = (logits.new_empty((batch, table.shape[1])) for table in (first_table, second_table))
     wrap_triton(_sample_kernel)[(batch,)](
@@ -262,14 +437,11 @@ def _sample(
         first,
         second,
         *pinned,
-        SIZE=size,
-        SEEN_WIDTH=seen.shape[1],
+        **shared,
         TABLES=len(tables),
         TABLE_ROWS=first_table.shape[0],
         FIRST_WIDTH=first.shape[1],
         SECOND_WIDTH=second.shape[1],
-        OVERLAP=overlaps(logits),
-        BLOCK=block,
         FIRST_BLOCK=triton.next_power_of_2(first.shape[1]),
         SECOND_BLOCK=triton.next_power_of_2(second.shape[1]),
         num_warps=warps,

@@ -44,6 +44,10 @@ class Checkpoint(ABC):
         """Which of a tensor's spellings this checkpoint uses; the first if it has none."""
         return next((name for name in names if self.has(name)), names[0])
 
+    def take_gain(self, name: str, size: int) -> Tensor:
+        """A norm's gain that is stored as its difference from 1, in float32."""
+        return 1 + self.take(name, size).float()
+
     @abstractmethod
     def has(self, name: str) -> bool: ...
 
@@ -131,11 +135,16 @@ class RandomCheckpoint(Checkpoint):
         noise = _noise().roll(start)[:count]
         if name.endswith((".bias", ".scale")):
             noise = noise * 0.1
+        elif name.endswith(".dt_bias"):  # a recurrence that remembers some tens of tokens
+            noise = noise - 5
         elif all(size == 1 for size in shape[1:]):  # a gain
             noise = 1 + noise * 0.1
         else:
             noise = noise * shape[1] ** -0.5
         return noise.bfloat16().repeat(-(-count // len(noise)))[:count].view(shape)
+
+    def take_gain(self, name: str, size: int) -> Tensor:
+        return self.take(name, size).float()
 
     def untaken(self) -> list[str]:
         return []

@@ -113,15 +113,22 @@ def seen_width(size: int) -> int:
 
 
 def head(
-    draft: Draft, name: str, shape: Shape, weights: Mapping[str, str | Rows], largest: int, decides: bool = False
+    draft: Draft,
+    name: str,
+    shape: Shape,
+    weights: Mapping[str, str | Rows],
+    largest: int,
+    decides: bool = False,
+    *,
+    ranks: bool = False,
 ) -> Call:
     """The call that draws from `x`. `largest` is the largest id that any channel of the decoder can give.
 
-    A head that `decides` whether to stop is governed by the stop settings.
+    A head that `decides` whether to stop is governed by the stop settings. One that `ranks` can draw in order of score.
     """
     inputs = {
         "x": floats(BATCH, shape.width),
-        "controls": floats(BATCH, controls.COLUMNS),
+        "controls": floats(BATCH, controls.COLUMNS + ranks),
         "seen": TensorSpec("uint8", ("slots", seen_width(largest))),
         "slots": ids(BATCH),
         "pairs": ids(BATCH, 2),

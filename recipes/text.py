@@ -1,6 +1,7 @@
-"""Plain decoder text models: the `llama` and `qwen3` model types."""
+"""Plain decoder text models: the `llama` and `qwen3` model types, and what all text models share."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import msgspec
 import torch
@@ -11,8 +12,17 @@ from ..artifacts.manifest import Channel, Decoder, Index, Plan, Prompt, Rows
 from . import llama
 from .checkpoint import Checkpoint
 from .draft import Draft
+from .layers import Shape
 from .stacks import embedding, head, seen_width
 from .tokenizer_files import add_tokenizer, chat_template
+
+
+class Vocabulary(Protocol):
+    """What every text model's config says of its tokens."""
+
+    vocab_size: int
+    tie_word_embeddings: bool
+    eos_token_id: int | list[int] | None
 
 
 def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
@@ -24,6 +34,25 @@ def text_model(
     checkpoint: Checkpoint, draft: Draft, family: str, config: llama.Config, read_layer: llama.ReadLayer | None = None
 ) -> Plan:
     """A text model whose tensors are named as Llama's, or whose layers `read_layer` reads."""
+    refuse_speech_options(checkpoint, draft)
+    context = draft.options.context_within(config.max_position_embeddings)
+    size, width = config.vocab_size, config.hidden_size
+    tokenizer, file = add_tokenizer(checkpoint, draft, "tokenizers")
+    prompt = Prompt("chat", tokenizer, file, {}, *chat_template(checkpoint))
+    defaults = generation_defaults(checkpoint, config)
+
+    embed, (table,) = embedding(
+        draft, "embed", [checkpoint.take("model.embed_tokens.weight", size, width)], draft.dtype
+    )
+    backbone = llama.stack(checkpoint, draft, "model", "backbone", config, context, read_layer=read_layer)
+    draft.routines["prefill"] = [embed, *backbone.prefill()]
+    draft.routines["backbone"] = [embed, *backbone.step()]
+    decoder = token_decoder(checkpoint, draft, config, backbone.shape, context, {"head": table, **backbone.norm})
+    checkpoint.finish(r".*\.rotary_emb\.inv_freq")
+    return draft.plan(family, decoder, prompt, defaults)
+
+
+def refuse_speech_options(checkpoint: Checkpoint, draft: Draft) -> None:
     options = draft.options
     for option, given in (
         ("--codec", options.codec not in (None, "none")),
@@ -31,40 +60,46 @@ def text_model(
     ):
         if given:
             raise Error(f"{checkpoint.name} is a text model and has no use for {option}. Leave it out.")
-    context = options.context_within(config.max_position_embeddings)
-    size, width = config.vocab_size, config.hidden_size
-    tokenizer, file = add_tokenizer(checkpoint, draft, "tokenizers")
-    prompt = Prompt("chat", tokenizer, file, {}, *chat_template(checkpoint))
-    defaults = _defaults(checkpoint, config)
 
-    embed, (table,) = embedding(
-        draft, "embed", [checkpoint.take("model.embed_tokens.weight", size, width)], draft.dtype
-    )
-    backbone = llama.stack(checkpoint, draft, "model", "backbone", config, context, read_layer=read_layer)
-    weights: dict[str, str | Rows] = {"head": table, **backbone.norm}
+
+def token_decoder(
+    checkpoint: Checkpoint,
+    draft: Draft,
+    config: Vocabulary,
+    shape: Shape,
+    context: int,
+    weights: dict[str, str | Rows],
+    *,
+    limit: int | None = None,
+    ranks: bool = False,
+) -> Decoder:
+    """Add the head. `weights` has the final norm, and as `head` the embedding, unless the checkpoint has another."""
+    size = config.vocab_size
     if not config.tie_word_embeddings or checkpoint.has("lm_head.weight"):
-        stored = checkpoint.take("lm_head.weight", size, width).to(draft.dtype)
-        if stored.is_meta or not torch.equal(stored, draft.weight(table)):
-            weights |= draft.add_weights("token", {"head": stored})
-    checkpoint.finish(r".*\.rotary_emb\.inv_freq")
-
-    draft.routines["prefill"] = [embed, *backbone.prefill()]
-    draft.routines["backbone"] = [embed, *backbone.step()]
-    draft.routines["channel.0"] = [head(draft, "token.head", backbone.shape, weights, size)]
-    channels = (Channel("channel.0", size, size),)
-    decoder = Decoder(context, (size,), channels, seen_width(size), width, penalise_prompt=True)
-    return draft.plan(family, decoder, prompt, defaults)
+        stored = checkpoint.take("lm_head.weight", size, shape.width).to(draft.dtype)
+        if stored.is_meta or not torch.equal(stored, draft.weight(weights["head"])):
+            weights = weights | draft.add_weights("token", {"head": stored})
+    draft.routines["channel.0"] = [head(draft, "token.head", shape, weights, size, ranks=ranks)]
+    channels = (Channel("channel.0", size, limit or size),)
+    return Decoder(context, (size,), channels, seen_width(size), shape.width, penalise_prompt=True, ranks=ranks)
 
 
-def _defaults(checkpoint: Checkpoint, config: llama.Config) -> dict[str, int | float | list[int]]:
-    """The publisher's generation settings, completed as transformers completes them. Random weights never stop."""
+def generation_defaults(
+    checkpoint: Checkpoint, config: Vocabulary, usual: Mapping[str, float] | None = None, stops: Sequence[int] = ()
+) -> dict[str, int | float | list[int]]:
+    """The publisher's generation settings, completed as transformers completes them. Random weights never stop.
+
+    `usual` is the family's sampling where the publisher gives none, and `stops` are its stop ids beside theirs.
+    """
     defaults: dict[str, int | float | list[int]] = {"temperature": 0.0, "max_tokens": 256, "stop_ids": []}
     if checkpoint.source is None:
-        return defaults
+        return {**defaults, **(usual or {})}
     given: dict[str, Any] = checkpoint.source.json("generation_config.json", optional=True)
     given = {name: value for name, value in given.items() if value is not None}
     if given.get("do_sample"):
         given = {"temperature": 1.0, "top_k": 50} | given
+    elif usual and "do_sample" not in given:
+        given = {**usual, **given}
     else:
         given["temperature"] = 0.0
     try:
@@ -73,4 +108,5 @@ def _defaults(checkpoint: Checkpoint, config: llama.Config) -> dict[str, int | f
     except (Error, msgspec.ValidationError) as error:
         raise Error(f"generation_config.json in {checkpoint.name} needs correcting: {error}") from error
     stop_ids = [stop] if isinstance(stop, int) else stop or []
+    stop_ids = [*stops, *(token for token in stop_ids if token not in stops)]
     return defaults | {"stop_ids": [token for token in stop_ids if token < config.vocab_size]}

@@ -1,6 +1,6 @@
 """The decode loop for frames and tokens alike: admit a request, advance some slots, collect what they drew."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -70,12 +70,14 @@ class Engine:
     ) -> None:
         self.decoder, self._device = executor.plan.decoder, executor.device
         self.variants, batches = variants, variants.batches
-        self._prefill_chunk, self._graphed = prefill_chunk, graphs.enabled
+        self._graphed = graphs.enabled
         self.state = State(executor.plan, slots, self._device)
         self._prefill = executor.routine("prefill", self.state) if prefill_chunk else None
         self.slots = Slots(self.decoder, slots, self._device)
         calls = executor.plan.routines["prefill"] if prefill_chunk else []
         self._prefilled = [name for call in calls for name in call.state.values()]
+        most_rows = (executor.plan.programs[call.program].dimensions["count"].most for call in calls)
+        self._prefill_chunk = prefill_chunk and min(prefill_chunk, *most_rows)
         self.launched = 0  # row-steps so far
         self.free = list(reversed(range(slots)))
         self.capacity = min(slots, max(batches))  # rows that can advance together
@@ -108,10 +110,21 @@ class Engine:
 
     def admit(self, slots: Sequence[int], request: Request) -> Run:
         """Prefill and start a request in one go."""
-        for slot, rows in zip(slots, request.branches, strict=True):
-            for start in self.prefill_starts(rows):
-                self.prefill(slot, rows, start)
-        return self.start(Run(request, slots))
+        return self.admit_all(slots, [request])[0]
+
+    def admit_all(self, slots: Iterable[int], requests: Sequence[Request]) -> list[Run]:
+        """`admit` for each request, taking slots in turn. Equal prompts are prefilled once."""
+        free, holders, runs = iter(slots), dict[bytes, int](), []
+        for request in requests:
+            runs.append(run := Run(request, [next(free) for _ in request.branches]))
+            for slot, rows in zip(run.slots, request.branches, strict=True):
+                if (source := holders.setdefault(rows.numpy().tobytes(), slot)) != slot:
+                    self.copy_prefill(source, slot, len(rows) - 1)
+                    continue
+                for start in self.prefill_starts(rows):
+                    self.prefill(slot, rows, start)
+            self.start(run)
+        return runs
 
     def prefill_starts(self, rows: Tensor) -> range:
         """Prefill takes all but the last prompt row, which the first step takes like any other."""
@@ -129,9 +142,14 @@ class Engine:
         )
         return len(chunk)
 
+    def holds_prefill(self, run: Run) -> bool:
+        """Whether a prefilled run's slots can still be copied from. A step overwrites recurrent state."""
+        return not (self.decoder.recurrent and run.drawn)
+
     def copy_prefill(self, source: int, slot: int, rows: int) -> None:
+        entries = slice(None if self.decoder.recurrent else rows)
         for cache in map(self.state.__getitem__, self._prefilled):
-            cache[slot, :, :rows].copy_(cache[source, :, :rows])
+            cache[slot, :, entries].copy_(cache[source, :, entries])
 
     def start(self, run: Run) -> Run:
         """Make a prefilled run ready to advance."""

@@ -14,15 +14,16 @@ class LoopRule(NamedTuple):
 
     def end(self, drawn: Sequence[object], after: int) -> int | None:
         """The first length beyond `after` at which the steps so far end in a loop."""
-        for end in range(after - after % EVERY + EVERY, len(drawn) + 1, EVERY):
-            for period in self.periods:
-                if (start := end - self.copies * period) < 0:
-                    break
-                if (
-                    drawn[end - 1] == drawn[end - 1 - period]
-                    and drawn[start : end - period] == drawn[start + period : end]
-                ):
-                    return end
+        ends = range(after - after % EVERY + EVERY, len(drawn) + 1, EVERY)
+        return next((end for end in ends if self.period(drawn, end)), None)
+
+    def period(self, drawn: Sequence[object], end: int) -> int | None:
+        """The shortest period of a loop in which the first `end` steps end."""
+        for period in self.periods:
+            if (start := end - self.copies * period) < 0:
+                break
+            if drawn[end - 1] == drawn[end - 1 - period] and drawn[start : end - period] == drawn[start + period : end]:
+                return period
         return None
 
 

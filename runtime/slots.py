@@ -36,10 +36,11 @@ class Slots:
 
     def __init__(self, decoder: Decoder, count: int, device: torch.device) -> None:
         channels, context = len(decoder.channels), decoder.context
+        columns = layout.COLUMNS + decoder.ranks
         self._decoder = decoder
         self.rows = torch.zeros((count, len(decoder.columns)), dtype=torch.int64, device=device)
         self.positions = torch.zeros(count, dtype=torch.int64, device=device)
-        self.controls = torch.zeros((channels, count, layout.COLUMNS), dtype=torch.float32, device=device)
+        self.controls = torch.zeros((channels, count, columns), dtype=torch.float32, device=device)
         self.draws = torch.zeros((count, context, channels), dtype=torch.float32, device=device)
         self.seen = torch.zeros((channels, count, decoder.seen_width), dtype=torch.uint8, device=device)
         self.output = torch.zeros((count, context, channels), dtype=torch.int64, device=device)

@@ -49,7 +49,8 @@ class Step:
         rows: list[tuple[int, int, int]] = []
         for slots in requests:
             rows += [(slot, len(rows), len(rows) + len(slots) - 1) for slot in slots]
-        # Spare rows repeat the last. They compute and store the same values, and touch no other slot.
+        # Spare rows repeat the last, and touch no other slot. They compute and store the same values, or a kernel
+        # skips them; either way they draw from the last row's logits, and so record the same codes.
         rows += [rows[-1]] * (len(self.batch) - len(rows))
         if rows != self._seated:
             self._seated, table = rows, torch.tensor(rows)

@@ -53,6 +53,7 @@ def random(*shape, dtype=torch.float32, scale=1.0):
         (5, 63, 1100, "rms", True, False, "swiglu", torch.float16),
         (33, 100, 600, None, True, True, "none", torch.float16),
         (64, 70, 1536, "layer", True, False, "gelu_tanh", torch.float16),
+        (200, 70, 100, "rms", False, True, "swiglu", torch.float16),
     ],
 )
 def test_matvec(rows, n, k, norm, bias, residual, activation, dtype, quantised):

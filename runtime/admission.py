@@ -1,0 +1,26 @@
+"""The order in which a list of text requests takes the slots."""
+
+from collections.abc import Hashable, Sequence
+
+from .tickets import Ticket
+
+
+def admission_order(caps: Sequence[int], attempt_ids: Sequence[int], groups: Sequence[Hashable]) -> list[int]:
+    """Indices: the largest cap first, so that the batch does not end on one long request, and then the lowest id.
+
+    A group stays together, at the place that its largest cap and its lowest id give it.
+    """
+    members: dict[Hashable, list[int]] = {}
+    for index in sorted(range(len(caps)), key=lambda index: (-caps[index], attempt_ids[index])):
+        members.setdefault(groups[index], []).append(index)
+    ranked = sorted(members.values(), key=lambda own: (-caps[own[0]], min(attempt_ids[index] for index in own)))
+    return [index for own in ranked for index in own]
+
+
+def in_admission_order(tickets: Sequence[Ticket]) -> list[Ticket]:
+    """Requests with one prompt are a group: seated together, they share its prefill."""
+    jobs = [ticket.job for ticket in tickets]
+    caps = [job.settings.max_steps for job in jobs]
+    attempt_ids = [int(job.settings.given.get("attempt_id", 0)) + job.candidate for job in jobs]
+    prompts = [job.prompts[0][0].numpy().tobytes() for job in jobs]
+    return [tickets[index] for index in admission_order(caps, attempt_ids, prompts)]
