@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -70,6 +70,7 @@ class Report:
     batches_ms: dict[str, float]  # the bundle's step with each larger bucket full, and with one guided request
     cold_start_s: float | None  # in a new process, from after `import torch` and CUDA start-up to the first output
     timings: list[Timing]
+    batches_peak_mb: dict[str, float] = field(default_factory=dict)  # with each larger bucket full
 
 
 def bench(
@@ -95,7 +96,7 @@ def bench(
     report("Measuring memory bandwidth and a cold start")
     bandwidth, cold = machine.bandwidth(place), cold_start(opened, place) if plan.decoder.backbone else None
     modes = ["bundle", "eager + graph", "eager"] if place.type == "cuda" else ["bundle", "eager"]
-    timings = []
+    timings, peaks = [], dict[str, float]()
     for mode in modes if baselines else modes[:1]:
         report(f"Timing: {mode}")
         machine.reset_peak_memory(place)
@@ -110,7 +111,8 @@ def bench(
         with executor.active():
             step, stages = _time_stages(executor, executor.graphs(mode != "eager"), batches[0], work)
             if mode == "bundle":
-                larger = _time_batches(executor, sorted({*batches} - {1}), work, guided=bool(plan.decoder.frames))
+                guided = bool(plan.decoder.frames)
+                larger = _time_batches(executor, sorted({*batches} - {1}), work, guided=guided, peaks=peaks)
                 traffic = _weight_bytes(executor)
         timings.append(Timing(mode, step, real_time, first, stages, *memory, traffic["step"] * 1e3 / step / bandwidth))
         del executor
@@ -126,6 +128,7 @@ def bench(
         batches_ms=larger,
         cold_start_s=cold,
         timings=timings,
+        batches_peak_mb=peaks,
     )
 
 
@@ -229,8 +232,7 @@ def _time_step(engine: Engine, requests: list[Request], work: Workload) -> float
     """A whole step of these requests together, read-back included."""
 
     def admit() -> list[Run]:
-        slots = count()
-        return [engine.admit([next(slots) for _ in request.branches], request) for request in requests]
+        return engine.admit_all(count(), requests)
 
     def finish(runs: list[Run]) -> None:
         while not any(run.finish_reason for run in runs):
@@ -248,13 +250,19 @@ def step_times(executor: Executor, seconds: float) -> dict[str, float]:
         return _time_batches(executor, executor.variants.batches, work, guided=False)
 
 
-def _time_batches(executor: Executor, batches: Iterable[int], work: Workload, *, guided: bool) -> dict[str, float]:
+def _time_batches(
+    executor: Executor, batches: Iterable[int], work: Workload, *, guided: bool, peaks: dict[str, float] | None = None
+) -> dict[str, float]:
+    """`peaks` takes the MB of memory that each needs."""
     times: dict[str, float] = {}
     for batch in batches:
+        machine.reset_peak_memory(executor.device)
         engine = _engine(executor, executor.graphs(), batch)
         if guided and not times:
             times["guided"] = _time_step(engine, [_request(executor, work, guided=True)], work)
         times[f"batch {batch}"] = _time_step(engine, [_request(executor, work)] * batch, work)
+        if peaks is not None:
+            peaks[f"batch {batch}"] = machine.peak_memory(executor.device) / 1e6
         del engine  # before the next one takes its memory
     return times
 

@@ -36,6 +36,7 @@ def build(
     codec: Location | None = None,
     device: Device | Iterable[Device] | None = None,
     dtype: str | torch.dtype | None = None,
+    state_dtype: str | torch.dtype | None = None,
     backend: str | None = None,
     batch: int | Iterable[int] | None = None,
     context: int | None = None,
@@ -53,9 +54,10 @@ def build(
     output is that bundle with these devices, buckets and variants added. `jobs` is the number of compilers at a
     time. `progress` is called with a line of text at each step.
     """
+    dtypes = {"dtype": dtype, "state_dtype": state_dtype}
     shape = {"batch": batch, "context": context, "pin": pin, "quantize": quantize, "only": only}
     order = Order.check(
-        model, output, codec=codec, device=device, dtype=dtype, backend=backend, random_weights=random_weights, **shape
+        model, output, codec=codec, device=device, backend=backend, random_weights=random_weights, **dtypes, **shape
     )
     return fulfil(order, progress or (lambda _: None), jobs)
 
@@ -202,6 +204,9 @@ def _backend_of(builds: list[Build], here: Target) -> str:
 def _rivals(
     plan: Plan, device: torch.device, backend: str, batches: Sequence[int], sampling: list[Pins]
 ) -> list[Build]:
+    if plan.decoder.recurrent and backend not in (DEFAULT, AUTO):
+        raise Error(f"The {backend} back end cannot run the recurrent state of {plan.family}. Use --backend {DEFAULT}.")
+    backend = DEFAULT if plan.decoder.recurrent else backend
     names = [name for name, unfit in usable(backend, device, plan.dtype, plan.quantize).items() if not unfit]
     if not (names := [name for name in names if any(map(BACKENDS[name].takes, plan.programs.values()))]):
         raise Error(

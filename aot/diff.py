@@ -13,9 +13,9 @@ from ..artifacts.manifest import Check, Plan
 from ..runtime.loader import choose_build, compiled_executor
 from . import bench, bench_masked
 from .check_codec import compare_codec
-from .check_decoder import channels_of, logit_errors
+from .check_decoder import channels_of, logit_bound, logit_errors
 from .golden import Golden
-from .measures import BOUNDS, Tensors, worst
+from .measures import Tensors, worst
 from .order import Device, Location
 
 _ROUNDS = 2
@@ -97,6 +97,7 @@ def _facts(bundle: Bundle) -> dict[str, Any]:
         "family": plan.family,
         "dtype": plan.dtype,
         "quantize": plan.quantize,
+        "state dtype": plan.decoder.recurrent,
         "context": plan.decoder.context,
         "codec": plan.codec and plan.codec.source,
         "prompt": plan.prompt,
@@ -183,6 +184,6 @@ def _equal(first: Tensors, second: Tensors) -> bool:
 
 
 def _numerics(plans: list[Plan], old: Tensors, new: Tensors, tolerance: float | None) -> list[Check]:
-    bound = max(BOUNDS[plan.dtype] for plan in plans) if tolerance is None else tolerance
+    bound = max(map(logit_bound, plans)) if tolerance is None else tolerance
     checks = [worst("logits", [logit_errors(channels_of(new), channels_of(old))], bound)]
     return checks + (compare_codec(new, old) if "codec.audio" in old and "codec.audio" in new else [])

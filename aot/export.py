@@ -18,6 +18,7 @@ _TRACED = (
     "artifacts/masking.py",
     "recipes/*programs.py",
     *(f"kernels/{name}.py" for name in ("attention", "matvec", "ops", "packed", "sampling", "unmasking")),
+    *(f"kernels/{name}.py" for name in ("delta", "gated", "memory", "rings")),
 )
 
 

@@ -16,7 +16,7 @@ import torch
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Program
 from ..kernels.ops import for_inductor
-from ..recipes.programs import function
+from ..recipes.programs import definition_of, function
 from .export import export, traced_sources
 
 NAME = "inductor"
@@ -75,6 +75,8 @@ def compile_program(program: Program, batch: int | None, device: torch.device, o
     from torch._inductor import aoti_compile_and_package, config
 
     options = dict(_OPTIONS)
+    if not definition_of(program).tuned:
+        options |= {"max_autotune": False, "triton.autotune_pointwise": False}
     if hasattr(config.aot_inductor, "enable_line_tables"):  # they double a program's size, and slow its compile
         options["aot_inductor.enable_line_tables"] = False
     with ExitStack() as patches:

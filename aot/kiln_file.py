@@ -26,6 +26,7 @@ _KEYS: dict[str, Any] = {
     "codec": str,
     "device": str | list[str],
     "dtype": str | list[str],
+    "state_dtype": str,
     "backend": str | list[str],
     "context": int | list[int],
     "batch": int | list[int],

@@ -22,6 +22,7 @@ Device = str | torch.device
 _CHOICES: dict[str, Iterable[str]] = {
     "backend": (*BACKENDS, AUTO),
     "dtype": ("float32", "bfloat16", "float16"),
+    "state_dtype": ("float32", "bfloat16", "float16"),
     "quantize": ("int8",),
     "only": ("frame",),
 }
@@ -47,9 +48,8 @@ class Order:
         given = {name: check_option(name, value) for name, value in given.items() if value is not None}
         on_gpu = given.get("backend") == "tensorrt" or (torch.cuda.is_available() and given.get("backend") != "onnx")
         devices = given.get("device") or (torch.device("cuda" if on_gpu else "cpu"),)
-        fixed = [
-            name for name in ("codec", "dtype", "context", "quantize", "only", "random_weights") if given.get(name)
-        ]
+        shaping = ("codec", "dtype", "state_dtype", "context", "quantize", "only", "random_weights")
+        fixed = [name for name in shaping if given.get(name)]
         if (extends := is_bundle(model)) and fixed:
             raise Error(
                 f"{model} is a bundle, so a build can only add devices, buckets and sampling to it. "
@@ -62,6 +62,7 @@ class Order:
             codec=given.get("codec"),
             quantize=given.get("quantize"),
             only_frame=bool(given.get("only")),
+            state_dtype=given.get("state_dtype"),
         )
         return cls(
             os.fspath(model),
@@ -81,7 +82,7 @@ def check_option(name: str, value: Any) -> Any:
     several = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     match name:
         case "batch":
-            return tuple(sorted({check_count("Each batch size", size, 1, 64) for size in several}))
+            return tuple(sorted({check_count("Each batch size", size, 1, 512) for size in several}))
         case "context":
             return check_count("context", value, 2, 2**20)
         case "codec":

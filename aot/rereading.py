@@ -28,6 +28,7 @@ def read_like(bundle: Bundle, model: Location, codec: Location | None = None, *,
         codec="none" if codec is None or exact else os.fspath(codec),
         quantize=None if exact else plan.quantize,
         only_frame=not plan.decoder.backbone,
+        state_dtype=None if plan.decoder.recurrent == "float32" else plan.decoder.recurrent,
     )
     prepared = prepare(os.fspath(model), options)
     if exact:

@@ -109,6 +109,7 @@ def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
         "random_weights": manifest.random_weights,
         "dtype": plan.dtype,
         "quantize": plan.quantize,
+        "state_dtype": plan.decoder.recurrent,
         "only": None if plan.decoder.backbone else "frame",
         "unused_tensors": plan.unused,
         "context": plan.decoder.context,

@@ -156,6 +156,9 @@ class Decoder(Record, frozen=True):
     suppress_stop: bool = False
     backbone: bool = True  # False: the channels alone, for a caller that has its own
     masked: Masked | None = None  # such a decoder has no channels
+    recurrent: DType | None = None  # if steps overwrite their state, the dtype of its recurrence
+    window: Index = 0  # rows after which a state of fixed size has begun to drop some
+    ranks: bool = False  # whether `controls` has the column RANKED
 
 
 class Encoder(Record, frozen=True):
@@ -245,7 +248,7 @@ class Plan(Record, frozen=True):
     state: dict[str, TensorSpec]  # the first dimension of each counts slots
     codec: Codec | None = None
     quantize: Literal["int8"] | None = None
-    unused: list[str] = []  # the checkpoint's tensors that a frame-only build passed over
+    unused: list[str] = []  # the checkpoint's tensors that the build passed over
 
     def forms(self, batches: Sequence[int], sampling: Sequence[Pins]) -> Iterator[tuple[str, int | None, Pins]]:
         """Each (program, batch, pinned) that these variants need compiled, once."""

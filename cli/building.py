@@ -35,12 +35,15 @@ def build(
     dtype: Annotated[
         str | None, typer.Option(help="float32 (default on a CPU), bfloat16 (default on a GPU) or float16.")
     ] = None,
+    state_dtype: Annotated[
+        str | None, typer.Option(help="Of a recurrent model's state: float32 (default), bfloat16 or float16.")
+    ] = None,
     backend: Annotated[
         str | None, typer.Option(help="inductor (default), tensorrt, onnx, or auto for the fastest.")
     ] = None,
     batch: Annotated[str | None, typer.Option(help="Batch sizes to compile. Default: 1, or the model's own.")] = None,
     context: Annotated[
-        int | None, typer.Option(help="Rows of prompt and output together. Default: 2048 or 4096.")
+        int | None, typer.Option(help="Rows of prompt and output together. Default: the family's.")
     ] = None,
     pin: Annotated[
         list[str] | None,
@@ -64,6 +67,7 @@ def build(
         "codec": codec,
         "device": device,
         "dtype": dtype,
+        "state_dtype": state_dtype,
         "backend": backend,
         "batch": None if batch is None else numbers("--batch", batch),
         "context": context,

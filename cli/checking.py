@@ -50,6 +50,7 @@ def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
         "Model": f"{found['source']} ({found['family']}{', random weights' if found['random_weights'] else ''})",
         "Built by": f"framekiln {found['framekiln']}, format {found['format']}",
         "Weights": found["dtype"] + (f", layers in {found['quantize']}" if found["quantize"] else ""),
+        **({"State": found["state_dtype"]} if found["state_dtype"] else {}),
         "Context": found["context"],
         "Parts": "the frame part only" if found["only"] else "the whole model",
         "Codec": f"{codec['source']}, {codec['sample_rate']} Hz, {codec['channels']} ch" if codec else "none",
@@ -185,6 +186,9 @@ def _print_report(report: "Report") -> None:
     print(f"Floors at the measured {report.bandwidth_gb_s:.0f} GB/s: {_times(report.floors_ms)}.")
     if report.batches_ms:
         print(f"The bundle's {unit} with more rows: {_times(report.batches_ms)}.")
+    for name, peak in report.batches_peak_mb.items():
+        rate = 1e3 * int(name.removeprefix("batch ")) / report.batches_ms[name]
+        print(f"At {name}: {rate:,.0f} {unit}s a second, and a peak of {peak:,.0f} MB.")
     if report.cold_start_s is not None:
         print(f"Cold start to first {first}: {report.cold_start_s:.2f} s.")
 

@@ -144,6 +144,9 @@ def generate(
     system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it stands, with no chat template.")] = False,
     stop_ids: Annotated[str | None, typer.Option(metavar="ID[,ID...]", help="Tokens that end the text.")] = None,
+    thinking: Annotated[bool | None, typer.Option(help="Whether a model that can think first does so.")] = None,
+    rng: Annotated[str | None, typer.Option(help="philox (default), or counter_cdf_v2 for EdgeRock's draws.")] = None,
+    attempt_id: Annotated[int | None, typer.Option(help="The request's id in counter_cdf_v2. Default: 0.")] = None,
     seed: Seed = None,
     temperature: Temperature = None,
     top_k: TopK = None,
@@ -182,7 +185,8 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Print a text model's answer, or a speech model's codes with one frame a line."""
-    settings = _settings(context, "prompt", "source", "output", "raw", "as_json") | ({"chat": False} if raw else {})
+    settings = _settings(context, "prompt", "source", "output", "raw", "as_json")
+    settings |= {"chat": False} if raw else {}
     words = _text(prompt, source)
     if (source is None) != (output is None) or str(output) == "-":
         raise Error("--input and -o FILE go together. A single answer is printed.")
@@ -190,13 +194,16 @@ def generate(
     if source is not None and output is not None:
         generate_file(model, source, output, settings)
         return
+    if model.manifest.plan.decoder.frames is None and not as_json:
+        for piece in model.stream(words, **settings):
+            print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
+            _warn_if_cut(piece.finish_reason, "--max-tokens")
+        return
     result = model.generate(words, **settings)
     if as_json:
         print_json(fields_of(result))
     elif result.codes is not None:
         print("\n".join(" ".join(map(str, frame)) for frame in result.codes.tolist()))
-    else:
-        print(result.text)
     _warn_if_cut(result.finish_reason, "--max-tokens" if result.codes is None else "--max-frames")
 
 

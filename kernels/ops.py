@@ -8,7 +8,10 @@ from torch import Tensor
 
 from . import cpu
 from .attention import Forms, attend
+from .delta import delta
+from .gated import attend_gated
 from .matvec import matvec
+from .memory import recall
 from .packed import attend_packed
 from .sampling import sample
 
@@ -24,6 +27,11 @@ class Ops(NamedTuple):
     matmul_packed: Callable[..., Tensor] = matvec  # for many rows, each of which must not depend on the others
     attend_packed: Callable[..., Tensor] = attend_packed
     stored: Callable[[Tensor], Tensor] = lambda x: x  # computed once, and not inlined into a loop that reads it often
+    delta_rows: Callable[..., Tensor] = delta
+    # `delta`, `attend_gated` and `recall`, for one new row a sequence
+    delta_one: Callable[..., Tensor] = delta
+    gated_one: Callable[..., Tensor] = attend_gated
+    recall_one: Callable[..., Tensor] = recall
 
 
 DEFINITIONS = Ops(matvec, matvec, attend, attend, sample)
@@ -34,7 +42,11 @@ def for_inductor(device_type: str) -> Ops:
     if device_type == "cuda":
         from . import (
             attention_triton,
+            delta_rows_triton,
+            delta_triton,
+            gated_triton,
             matvec_triton,
+            memory_triton,
             packed_triton,
             rows_triton,
             sampling_triton,
@@ -53,14 +65,20 @@ def for_inductor(device_type: str) -> Ops:
             matmul_packed=rows_triton.matmul,
             attend_packed=packed_triton.attend_packed,
             stored=cpu.stored,
+            delta_rows=delta_rows_triton.delta_rows,
+            delta_one=delta_triton.delta_one,
+            gated_one=gated_triton.gated_one,
+            recall_one=memory_triton.recall_one,
         )
+    attend_one = partial(attend, forms=Forms(cpu.gather, cpu.mix_few, cpu.stored))
     return Ops(
         partial(matvec, product=cpu.few_rows),
         partial(matvec, product=cpu.many_rows),
-        partial(attend, forms=Forms(cpu.gather, cpu.mix_few, cpu.stored)),
+        attend_one,
         partial(attend, forms=Forms(cpu.gather, cpu.mix_many, cpu.stored)),
         sample,
         steady_matmul=partial(matvec, product=cpu.many_rows),
         matmul_packed=partial(matvec, product=cpu.many_rows),
         stored=cpu.stored,
+        gated_one=partial(attend_gated, whole=attend_one),
     )

@@ -12,11 +12,16 @@ from torch import Tensor
 
 KERNELS = (
     "_attend_kernel",
+    "_bank_read_kernel",
+    "_bank_write_kernel",
+    "_delta_kernel",
+    "_gated_kernel",
     "_matmul_kernel",
     "_matvec_kernel",
     "_merge_kernel",
     "_norm_kernel",
     "_sample_kernel",
+    "_score_kernel",
     "_ring_attend_kernel",
     "_ring_write_kernel",
     "_segments_kernel",

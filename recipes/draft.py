@@ -32,6 +32,7 @@ class Options:
     codec: str | None = None
     quantize: Literal["int8"] | None = None
     only_frame: bool = False
+    state_dtype: DType | None = None
 
     def context_within(self, longest: int, usual: int = 2048) -> int:
         if self.context is not None and self.context > longest:

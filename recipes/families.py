@@ -11,7 +11,7 @@ from torch import Tensor
 from ..artifacts.consistency import plan_faults
 from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import Plan
-from . import higgs_codec, moss_codec, moss_local, moss_local_v15, moss_nano, omnivoice, text
+from . import edgerock, higgs_codec, moss_codec, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5, text
 from .checkpoint import Checkpoint, Outline
 from .draft import Draft, Options
 from .released import open_checkpoint
@@ -19,12 +19,15 @@ from .released import open_checkpoint
 Recipe = Callable[[Checkpoint, Draft], Plan]
 ENTRY_POINTS = "framekiln.recipes"  # each is named after the model type that it builds
 RECIPES: dict[str, Recipe] = {
+    "edgerock": edgerock.recipe,
     "llama": text.recipe,
     "moss_tts_delay": moss_local.recipe,
     "moss_tts_local": moss_local_v15.recipe,
     "moss_tts_nano": moss_nano.recipe,
     "omnivoice": omnivoice.recipe,
     "qwen3": text.recipe,
+    "qwen3_5": qwen3_5.recipe,
+    "qwen3_5_text": qwen3_5.recipe,
 }
 
 
@@ -51,6 +54,8 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
         plan = recipe(Outline(checkpoint) if outline else checkpoint, draft)
     if fault := next(plan_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan":
         raise Error(f"The recipe for {model_type} gave a result that cannot run: {fault}. Report this to its authors.")
+    if options.state_dtype and not plan.decoder.recurrent:
+        raise Error(f"{model} has no recurrent state and so no use for --state-dtype. Leave it out.")
     return Prepared(checkpoint.label, plan, draft.weights, draft.files, draft.batches, plugin)
 
 

@@ -5,13 +5,16 @@ Activations are float32 [rows, width]. A tensor that a model lacks (a bias, a q/
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ..artifacts.manifest import Program
+from ..kernels.gated import attend_gated
 from ..kernels.matvec import normalise
+from ..kernels.memory import recall
 from ..kernels.ops import Ops
 
 Tensors = Mapping[str, Tensor]
@@ -28,6 +31,7 @@ class Definition:
     """A subclass's fields are its constants, and are recorded in the manifest and in the artifact's key."""
 
     writes: ClassVar[tuple[str, ...]] = ()
+    tuned: ClassVar[bool] = True  # whether trying several forms of each generated kernel is worth the build's time
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -59,12 +63,16 @@ class Block(Definition):
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         product, x = self.product(ops), t["x"]
         qkv = t["projected"] if "projected" in t else apply(product, t, "qkv", x, "norm1", eps=self.eps)
-        x = apply(product, t, "out", self.attention(ops, qkv, t), residual=x)
+        x = apply(product, t, "out", self.attention(ops, qkv, t), residual=self.shortcut(ops, t))
         inner = apply(product, t, "up", x, "norm2", eps=self.eps, activation=self.activation)
         return (apply(product, t, "down", inner, residual=x),)
 
     def product(self, ops: Ops) -> Callable[..., Tensor]:
         return ops.matmul
+
+    def shortcut(self, ops: Ops, t: Tensors) -> Tensor:
+        """What attention's result is added to."""
+        return t["x"]
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
         return self._attend(ops.attend, qkv, t, t["positions"], span=t["span"].shape[0])
@@ -95,6 +103,55 @@ class WindowBlock(Block):
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
         attend, (rate, window) = ops.attend_window or ops.attend, t["clock"].unbind()
         return self._attend(attend, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
+
+
+@dataclass(frozen=True)
+class HybridBlock(Block):
+    """A block of a model that mixes recurrence and attention. A `step` takes one new row of each sequence."""
+
+    step: bool
+    tuned: ClassVar[bool] = False  # a step is all our own kernels, and prefill has dozens of small ones
+
+    def product(self, ops: Ops) -> Callable[..., Tensor]:
+        return ops.matvec if self.step else ops.matmul
+
+
+@dataclass(frozen=True)
+class DeltaBlock(HybridBlock):
+    """The gated delta rule in attention's place."""
+
+    writes: ClassVar[tuple[str, ...]] = ("recent", "state")
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        names = ("recent", "state", "slots", "positions", "taps", "rate", "rate_bias", "out_norm")
+        return (ops.delta_one if self.step else ops.delta_rows)(qkv, *(t[name] for name in names), self.eps)
+
+
+@dataclass(frozen=True)
+class GatedBlock(HybridBlock):
+    """Attention with an output gate. With no `span`, its caches are a sliding window."""
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        op = ops.gated_one if self.step else partial(attend_gated, whole=ops.attend)
+        return self._attend(op, qkv, t, t["positions"], span=t["span"].shape[0] if "span" in t else None)
+
+
+@dataclass(frozen=True)
+class MemoryBlock(GatedBlock):
+    """Beside attention, a read of a bank of `capacity` records."""
+
+    capacity: int
+    writes: ClassVar[tuple[str, ...]] = ("keys", "values", "bank_keys", "bank_values", "scores")
+
+    def shortcut(self, ops: Ops, t: Tensors) -> Tensor:
+        product, x = partial(apply, self.product(ops), t), t["x"]
+        projected = product("bank_qkv", x, "bank_norm", eps=self.eps)
+        written = product("bank_down", product("bank_up", x, "bank_norm", eps=self.eps, activation="swiglu"))
+        state = (t[name] for name in ("bank_keys", "bank_values", "scores", "slots", "positions", "frequencies"))
+        weights = (t[name] for name in ("bank_q_norm", "bank_k_norm", "gate", "gate_bias", "gate_scale", "admission"))
+        op: Callable[..., Tensor] = ops.recall_one if self.step else recall
+        read = op(projected, written, *state, *weights, self.eps, self.capacity)
+        return product("bank_out", read, residual=x)
 
 
 @dataclass(frozen=True)
@@ -167,12 +224,16 @@ class Quantize(Definition):
 
 KINDS: dict[str, type[Definition]] = {
     kind.__name__: kind for kind in (Embed, Block, StepBlock, WindowBlock, Norm, Adapter, Head, Project, Quantize)
-}
+} | {kind.__name__: kind for kind in (DeltaBlock, GatedBlock, MemoryBlock)}
+
+
+def definition_of(program: Program) -> Definition:
+    from . import masked_programs  # which builds on this module
+
+    return (KINDS | masked_programs.KINDS)[program.kind](**program.config)
 
 
 def function(program: Program, ops: Ops) -> Callable[[Sequence[Tensor]], tuple[Tensor, ...]]:
     """The program as a function of its inputs in order."""
-    from . import masked_programs  # which builds on this module
-
-    definition = (KINDS | masked_programs.KINDS)[program.kind](**program.config)
+    definition = definition_of(program)
     return lambda inputs: definition(ops, dict(zip(program.inputs, inputs, strict=True)))

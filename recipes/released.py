@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ..artifacts.errors import Error, unknown
+from . import edgerock, qwen3_5
 from .checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from .source import Source
 
@@ -113,6 +114,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
         rms_norm_eps=1e-5,
     ),
     "Qwen/Qwen3-1.7B": _text("qwen3", (2048, 6144, 28, 16, 8), vocab_size=151936, **_QWEN3),
+    **qwen3_5.RELEASED,
+    **edgerock.RELEASED,
 }
 
 

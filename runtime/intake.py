@@ -48,7 +48,7 @@ class Intake:
         if not isinstance(prompt, str):
             job = self._rows_job(prompt, settings, given)
         elif isinstance(self._builder, ChatPrompts):
-            rows = self._builder.rows(check_text("The text", prompt), given.get("system"), given.get("chat"))
+            rows = self._builder.rows(check_text("The text", prompt), *map(given.get, self._builder.settings))
             job = Job(settings, [[rows]])
         else:
             job = self._speech_job(self._builder, normalised(prompt, given.get("normalize")), settings, encode)

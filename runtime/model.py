@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
+from .admission import in_admission_order
 from .audio import Audio, Clip, read_clip
 from .chunking import whole_sentences
 from .codec import CodecRunner
@@ -24,6 +25,7 @@ from .jobs import Job
 from .loader import choose_build, compiled_executor
 from .scheduler import Metrics, Scheduler
 from .settings import FRAME_PART_SETTINGS, Settings
+from .text_stream import TextTicket, stream_text
 from .tickets import Ticket
 from .turns import Turns, require_sound
 from .voice import RecentVoices, Voice, check_codes
@@ -125,12 +127,15 @@ class Model:
         return self._result(tickets, settings.get("n"))
 
     def stream(
-        self, text: str | Iterable[str], voice: Voices = None, transcript: str | None = None, **settings: Any
-    ) -> Generator[Audio, None, None]:
-        """What `speak` gives, piece by piece. Closing the stream cancels it.
+        self, text: str | Tensor | Iterable[str], voice: Voices = None, transcript: str | None = None, **settings: Any
+    ) -> Generator[Any, None, None]:
+        """The `Audio` that `speak` gives, or a text model's answer, piece by piece. Closing the stream cancels it.
 
-        `text` may itself arrive piece by piece, and is then spoken a sentence at a time.
+        Speech's `text` may itself arrive piece by piece, and is then spoken a sentence at a time.
         """
+        if self._plan.decoder.frames is None and self._intake and voice is None and transcript is None:
+            answers = [TextTicket(job, self._intake.tokenizer) for job in self._jobs(text, settings)]
+            return stream_text(answers, self._turn)
         settings |= {"voice": voice, "transcript": transcript}
         if isinstance(text, str | bytes | Tensor) or not isinstance(text, Iterable):
             return self._turn.pieces(self._tickets(text, settings, audio=True, streamed=True))
@@ -162,7 +167,7 @@ class Model:
         A prompt's `n` candidates follow one another. A request whose logits are not finite ends alone, with `error`.
         """
         tickets = [ticket for item in self._items(prompts, settings) for ticket in self._tickets(*item)]
-        self._turn.finish(tickets)
+        self._turn.finish(tickets if self._plan.decoder.frames else in_admission_order(tickets))
         return [self._output(ticket) for ticket in tickets]
 
     def as_completed(

@@ -162,7 +162,7 @@ class Scheduler:
         """The slot of a running request that has this very prompt."""
         prompt = rows.numpy().tobytes()
         holders = (seat for seat in self._seats if not seat.prefill and prompt in seat.holdings)
-        return next((seat.holdings[prompt] for seat in holders), None)
+        return next((seat.holdings[prompt] for seat in holders if self._engine.holds_prefill(seat.run)), None)
 
     def _batch(self, ready: list[_Seat]) -> list[_Seat]:
         """As many as fit one bucket and one sampling variant. With more slots than that, they take turns."""

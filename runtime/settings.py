@@ -12,11 +12,12 @@ from torch import Tensor
 from ..artifacts import controls as layout
 from ..artifacts.errors import Error, check_count, check_number, unknown
 from ..artifacts.manifest import Decoder, Plan
+from . import counter
 from .slots import Request
 from .variants import Variants
 
 _DRAWS = ("seed", *layout.SETTINGS)
-TOKEN_SETTINGS = (*_DRAWS, "n", "max_tokens", "stop_ids")
+TOKEN_SETTINGS = (*_DRAWS, "n", "max_tokens", "stop_ids", "rng", "attempt_id")
 FRAME_PART_SETTINGS = (*_DRAWS, *layout.STOP_SETTINGS, "min_frames", "n_vq", "guidance")
 FRAME_SETTINGS = (*FRAME_PART_SETTINGS, "n", "max_frames", "neutral", "mono")
 GUIDANCE = 1.5  # when a neutral prompt is given without a scale
@@ -77,7 +78,10 @@ class Settings:
             rows = _code_controls(given, 1, 1)
             steps, stop_ids = check_count("max_tokens", given["max_tokens"], 1), _stop_ids(decoder, given)
             serving = variants.serving(_by_name(layout.SETTINGS, rows))
-            return cls(decoder, seed, _controls(decoder, rows, 1.0), steps, 0, 1, stop_ids, given, variants, serving)
+            controls, counted = _controls(decoder, rows, 1.0), counter.is_chosen(plan, given)
+            if decoder.ranks:
+                controls = torch.cat((controls, torch.tensor([[float(counted)]])), dim=1)
+            return cls(decoder, seed, controls, steps, 0, 1, stop_ids, given, variants, serving)
 
         n_vq = check_count("n_vq", given.get("n_vq", channels - 1), 1, channels - 1)
         if n_vq < channels - 1 and not decoder.frames.truncates:
@@ -109,7 +113,10 @@ class Settings:
         """The request for prompt rows that fit the context. It ends at its limit or when the context is full."""
         branches = [rows] if neutral is None else [rows, neutral]
         steps = min(self.max_steps, self.decoder.context - max(map(len, branches)) + 1)
-        draws = uniforms(self.seed, (candidate << 32) + chunk, steps, len(self.decoder.channels))
+        if self.given.get("rng") == counter.NAME:
+            draws = counter.uniforms(int(self.given.get("attempt_id", 0)) + candidate, self.seed, range(steps))[:, None]
+        else:
+            draws = uniforms(self.seed, (candidate << 32) + chunk, steps, len(self.decoder.channels))
         branches = [branch.clone(memory_format=torch.contiguous_format) for branch in branches]
         if frames := self.decoder.frames:
             draws[: self.min_steps, 0] = layout.forced(0)

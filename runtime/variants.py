@@ -23,6 +23,7 @@ class Variants:
             "-o": "NEW_BUNDLE",
             "--device": build.target.device,
             "--dtype": plan.dtype,
+            "--state-dtype": plan.decoder.recurrent,
             "--batch": ",".join(map(str, build.batches)),
             "--codec": plan.decoder.frames and (_findable(plan.codec.source, "CODEC") if plan.codec else "none"),
             "--quantize": plan.quantize,

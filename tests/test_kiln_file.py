@@ -68,7 +68,7 @@ def test_lists_multiply_into_bundles_or_go_into_one(tmp_path):
         ("temperature = 0", "temperature = -1", "line 8: temperature must be"),
         ('["greedy",', '["gready",', "line 16: .*Did you mean 'greedy'"),
         ("batch = 8", 'batch = "8"', "line 21: batch has the wrong type"),
-        ("batch = 8", "batch = 800", "line 21: .*from 1 to 64"),
+        ("batch = 8", "batch = 800", "line 21: .*from 1 to 512"),
         ("batch = 8", "batch = []", "line 21: batch is empty"),
         ('"cpu"', '"gpu"', "line 4: Unknown device"),
         ("-{context}", "", "line 10: Two bundles would be written"),
@@ -109,7 +109,7 @@ def test_any_line_anywhere_is_read_or_refused(tmp_path_factory, at, replaces, ke
     with suppress(framekiln.Error):
         orders = read(tmp_path_factory.getbasetemp(), "\n".join(lines))
         assert len({order.output for order in orders}) == len(orders) > 0
-        assert all(1 <= size <= 64 for order in orders for size in order.batches)
+        assert all(1 <= size <= 512 for order in orders for size in order.batches)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
