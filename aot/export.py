@@ -12,13 +12,13 @@ from ..artifacts.manifest import BATCH, Program
 
 Function = Callable[[Sequence[Tensor]], tuple[Tensor, ...]]
 
+_DEFINITIONS = ("attention", "delta", "gated", "matvec", "memory", "ops", "packed", "rings", "sampling", "unmasking")
 _TRACED = (
     "aot/export.py",
     "artifacts/controls.py",
     "artifacts/masking.py",
     "recipes/*programs.py",
-    *(f"kernels/{name}.py" for name in ("attention", "matvec", "ops", "packed", "sampling", "unmasking")),
-    *(f"kernels/{name}.py" for name in ("delta", "gated", "memory", "rings")),
+    *(f"kernels/{name}.py" for name in _DEFINITIONS),
 )
 
 

@@ -168,6 +168,7 @@ def _print_report(report: "Report") -> None:
     print(f"{work.steps} {'frame' if masked else unit}s after {work.rows} prompt rows, one request, default sampling")
     figures: list[tuple[str, str, list[Any]]] = [
         (f"ms a {unit}", ".3f", [timing.step_ms for timing in timings]),
+        ("tokens a second", ",.1f", [1e3 / timing.step_ms if unit == "token" else None for timing in timings]),
         ("real-time factor", ".4f", [timing.real_time_factor for timing in timings]),
         *(
             (f"  at batch {size}", ".4f", [timing.batch_real_time_factors[size] for timing in masked])

@@ -11,7 +11,7 @@ import typer
 
 from ..artifacts.errors import Error
 from .batch import fields_of, generate_file, speak_file
-from .shared import AsJson, BundlePath, Device, LowMemory, load_model, note, numbers, print_json, read_text
+from .shared import AsJson, BundlePath, Device, LowMemory, Slots, load_model, note, numbers, print_json, read_text
 
 Source = Annotated[
     Path | None, typer.Option("--input", "-i", help="A file with a request on each line, as text or JSON. Resumes.")
@@ -102,6 +102,7 @@ def speak(
     mono: Annotated[bool | None, typer.Option("--mono/--stereo", help="Whether to mix the channels down.")] = None,
     n: Annotated[int | None, typer.Option("--n", help="Write this many candidates, as OUT-1.wav and so on.")] = None,
     device: Device = None,
+    slots: Slots = None,
 ) -> None:
     """Speak a text into a sound file. A sampling setting may list one value for each codebook."""
     from ..runtime.audio import sound_format
@@ -113,7 +114,7 @@ def speak(
         raise Error("-o - pipes one text's audio to another program. For a terminal, --input or --n, name an output.")
     if show_text if source else ending:
         raise Error("--show-text goes with a TEXT, and --format with --input. Leave it out.")
-    model = load_model(bundle, device, low_memory=low_memory)
+    model = load_model(bundle, device, slots, low_memory=low_memory)
     if source is not None:
         speak_file(model, source, output, ending or "wav", settings)
         return
@@ -183,14 +184,19 @@ def generate(
     low_memory: LowMemory = False,
     device: Device = None,
     as_json: AsJson = False,
+    slots: Slots = None,
 ) -> None:
     """Print a text model's answer, or a speech model's codes with one frame a line."""
+    from ..artifacts.bundle import Bundle
+
     settings = _settings(context, "prompt", "source", "output", "raw", "as_json")
     settings |= {"chat": False} if raw else {}
     words = _text(prompt, source)
     if (source is None) != (output is None) or str(output) == "-":
         raise Error("--input and -o FILE go together. A single answer is printed.")
-    model = load_model(bundle, device, low_memory=low_memory)
+    if slots is None and source is None and Bundle.open(bundle).manifest.plan.decoder.frames is None:
+        slots = 1  # all that one answer uses, where a large bucket's would take most of a GPU
+    model = load_model(bundle, device, slots, low_memory=low_memory)
     if source is not None and output is not None:
         generate_file(model, source, output, settings)
         return
@@ -222,7 +228,7 @@ def _pipe(pieces: Iterable[Any]) -> None:
 
 def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     """The command's options that are settings of the library, under the same names."""
-    skipped = ("bundle", "device", "low_memory", *others)
+    skipped = ("bundle", "device", "slots", "low_memory", *others)
     settings = {name: value for name, value in context.params.items() if name not in skipped and value is not None}
     if voices := list(settings.pop("voice", ())):
         settings["voice"] = voices

@@ -1,9 +1,7 @@
 """`sampling.sample` in Triton, with one program a row for the draw.
 
-Nothing is sorted. Top-k and top-p each keep the scores above some threshold, and bisection finds it: a round is one
-count, or one count and one sum, and about ten rounds isolate the last score to keep. A vocabulary of one tile stays
-in registers. A larger one is first scored into a scratch row by many programs, which note the peak of each short run
-of ids. A small top-k then needs only a few runs; otherwise the whole scratch row is read in every round.
+A vocabulary of one tile is scored by that program, and stays in its registers. A larger one is first scored into a
+scratch row by many programs, which note the peak of each short run of ids. A small top-k then needs only a few runs.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +13,7 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from ..artifacts import controls as layout
+from .bisection_triton import cut_top_k, draw_id
 from .overlap_triton import overlaps, wait_for_previous
 from .sampling import MIN_TEMPERATURE
 
@@ -25,7 +24,6 @@ _GUIDANCE = tl.constexpr(layout.GUIDANCE)
 _GENERATED = tl.constexpr(layout.GENERATED)
 _NOT_FINITE = tl.constexpr(layout.NOT_FINITE)
 _MIN_TEMPERATURE = tl.constexpr(MIN_TEMPERATURE)
-_JUST_UNDER_ONE = tl.constexpr(1 - 2**-22)  # turns "at most" into "less than", with room for rounding
 _DYNAMIC = tl.constexpr(-1e9)  # in place of a pinned value; no setting's range includes it
 
 
@@ -41,149 +39,6 @@ def _setting(controls_ptr: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _limit(controls_ptr: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.minimum(_setting(controls_ptr + _LIMIT, _DYNAMIC).to(tl.int32), SIZE)
-
-
-@triton.jit
-def _tile(
-    resident: tl.tensor, scratch_ptr: tl.tensor, start: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    scores = resident
-    if SIZE > BLOCK:
-        scores = tl.load(scratch_ptr + start + tl.arange(0, BLOCK))
-    return scores
-
-
-@triton.jit
-def _above(
-    resident: tl.tensor,
-    scratch_ptr: tl.tensor,
-    threshold: tl.tensor,
-    best: tl.tensor,
-    coldness: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The number and the mass of the scores above a threshold. The compiler drops whichever goes unused."""
-    count = tl.zeros((BLOCK,), tl.int32)
-    mass = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, SIZE, BLOCK):
-        scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
-        count += (scores > threshold).to(tl.int32)
-        mass += tl.where(scores > threshold, tl.exp((scores - best) * coldness), 0.0)
-    return tl.sum(count), tl.sum(mass)
-
-
-@triton.jit
-def _top_k(
-    resident: tl.tensor,
-    scratch_ptr: tl.tensor,
-    best: tl.tensor,
-    low: tl.tensor,
-    kept: tl.tensor,
-    top_k: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Raise `low`, above which `kept` scores are, as far as leaves k. If more are left, those up to `high` tie."""
-    high = best
-    middle = 0.5 * low + 0.5 * high
-    while (top_k >= 1) & (kept > top_k) & (low < middle) & (middle < high):
-        count, _ = _above(resident, scratch_ptr, middle, best, 0.0, SIZE, BLOCK)
-        enough = count >= top_k
-        low, kept, high = tl.where(enough, middle, low), tl.where(enough, count, kept), tl.where(enough, high, middle)
-        middle = 0.5 * low + 0.5 * high
-    return low, kept, high
-
-
-@triton.jit
-def _within(
-    resident: tl.tensor,
-    scratch_ptr: tl.tensor,
-    best: tl.tensor,
-    low: tl.tensor,
-    kept: tl.tensor,
-    mass_kept: tl.tensor,
-    coldness: tl.tensor,
-    budget: tl.tensor,
-    LOCATE: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Keep the best scores, each if the mass before it is within the budget. Those above `low` exceed it.
-
-    Returns `low`, `high`, `last` and their mass: those above `high` stay, and those between them up to id `last`.
-    Unless told to LOCATE it, that is SIZE where only one lies between.
-    """
-    # `sure` scores are above `high`, and their mass is within the budget.
-    high, sure, sure_mass = best, tl.full((), 0, tl.int32), tl.full((), 0.0, tl.float32)
-    middle = 0.5 * low + 0.5 * high
-    while (kept - sure > 1) & (low < middle) & (middle < high):
-        count, mass = _above(resident, scratch_ptr, middle, best, coldness, SIZE, BLOCK)
-        over = mass > budget
-        low, kept = tl.where(over, middle, low), tl.where(over, count, kept)
-        high, sure = tl.where(over, high, middle), tl.where(over, sure, count)
-        mass_kept, sure_mass = tl.where(over, mass, mass_kept), tl.where(over, sure_mass, mass)
-        middle = 0.5 * low + 0.5 * high
-
-    # If several scores are left between the two, they are equal, and the lowest ids take the remaining budget.
-    last = tl.full((), SIZE, tl.int32)
-    if (kept - sure > 1) | LOCATE:
-        each = (mass_kept - sure_mass) / (kept - sure)
-        room = tl.minimum(tl.floor((budget - sure_mass) / each) + 1, (kept - sure).to(tl.float32))
-        mass_kept = sure_mass + room * each
-        ties = tl.full((), 0, tl.int32)
-        for start in range(0, SIZE, BLOCK):
-            scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
-            tied = ((scores > low) & (scores <= high)).to(tl.int32)
-            filled = ties + tl.cumsum(tied) >= room
-            last = tl.minimum(last, tl.min(tl.where(filled, start + tl.arange(0, BLOCK), SIZE)))
-            ties += tl.sum(tied)
-    return low, high, last, mass_kept
-
-
-@triton.jit
-def _draw(
-    resident: tl.tensor,
-    scratch_ptr: tl.tensor,
-    best: tl.tensor,
-    low: tl.tensor,
-    kept: tl.tensor,
-    coldness: tl.tensor,
-    top_k: tl.tensor,
-    top_p: tl.tensor,
-    draw: tl.tensor,
-    ranked: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """The drawn id, or SIZE if rounding leaves none. `kept` scores are above `low`."""
-    floor, kept, tie = _top_k(resident, scratch_ptr, best, low, kept, top_k, SIZE, BLOCK)
-    kept, mass = _above(resident, scratch_ptr, floor, best, coldness, SIZE, BLOCK)
-    low, high, last, total = floor, best, tl.full((), SIZE, tl.int32), mass
-    share = top_p
-    if ranked:
-        share *= _JUST_UNDER_ONE
-        if (top_k >= 1) & (kept > top_k):
-            total -= (kept - top_k) * tl.exp((tie - best) * coldness)
-    if top_p < 1:
-        low, high, last, total = _within(
-            resident, scratch_ptr, best, floor, kept, mass, coldness, share * total, False, SIZE, BLOCK
-        )
-
-    drawn, passed = tl.full((), SIZE, tl.int32), tl.full((), 0.0, tl.float32)
-    if ranked:  # in order of score, the drawn id is the last whose mass before it is within the draw
-        budget = tl.minimum(draw, _JUST_UNDER_ONE) * total
-        drawn = _within(resident, scratch_ptr, best, floor, kept, mass, coldness, budget, True, SIZE, BLOCK)[2]
-    else:
-        for start in range(0, SIZE, BLOCK):
-            ids = start + tl.arange(0, BLOCK)
-            scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
-            stays = (scores > low) & ((scores > high) | (ids <= last))
-            weights = tl.where(stays, tl.exp((scores - best) * coldness), 0.0)
-            beyond = (weights > 0) & (passed + tl.cumsum(weights) > draw * total)
-            drawn = tl.minimum(drawn, tl.min(tl.where(beyond, ids, SIZE)))
-            passed += tl.sum(weights)
-    return drawn
 
 
 @triton.jit
@@ -282,7 +137,7 @@ def _draw_from_runs(
 ) -> tl.tensor:
     """The k best scores lie in the k runs with the highest `peaks`. If those fit one tile, no other is read."""
     ROOM: tl.constexpr = BLOCK // RUN
-    floor = _top_k(peaks, scratch_ptr, best, low, (limit + RUN - 1) // RUN, top_k, BLOCK, BLOCK)[0]
+    floor = cut_top_k(peaks, scratch_ptr, best, low, (limit + RUN - 1) // RUN, top_k, BLOCK, BLOCK)[0]
     chosen, places = peaks > floor, tl.arange(0, BLOCK)
     count = tl.sum(chosen.to(tl.int32))
     if count <= ROOM:
@@ -293,10 +148,10 @@ def _draw_from_runs(
         ids = tl.load(list_ptr + places // RUN, mask=listed, other=0.0).to(tl.int32) * RUN + places % RUN
         scores = tl.load(scratch_ptr + ids, mask=listed, other=-float("inf"))
         kept = tl.sum((scores > floor).to(tl.int32))
-        place = _draw(scores, scratch_ptr, best, floor, kept, coldness, top_k, top_p, draw, ranked, BLOCK, BLOCK)
+        place = draw_id(scores, scratch_ptr, best, floor, kept, coldness, top_k, top_p, draw, ranked, BLOCK, BLOCK)
         code = tl.min(tl.where(places == place, ids, SIZE))
     else:
-        code = _draw(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
+        code = draw_id(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
     return code
 
 
@@ -367,7 +222,7 @@ def _sample_kernel(
             coldness = 1.0 / tl.maximum(temperature, _MIN_TEMPERATURE)
             low = worst - 1.0 - 1e-3 * tl.abs(worst)
             if TILES == 1:
-                code = _draw(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
+                code = draw_id(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
             else:
                 code = _draw_from_runs(
                     peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, RUN, BLOCK

@@ -222,9 +222,10 @@ class Quantize(Definition):
         return code, t["x"] - t["table"].index_select(0, code)
 
 
+_BLOCKS = (Block, StepBlock, WindowBlock, DeltaBlock, GatedBlock, MemoryBlock)
 KINDS: dict[str, type[Definition]] = {
-    kind.__name__: kind for kind in (Embed, Block, StepBlock, WindowBlock, Norm, Adapter, Head, Project, Quantize)
-} | {kind.__name__: kind for kind in (DeltaBlock, GatedBlock, MemoryBlock)}
+    kind.__name__: kind for kind in (Embed, *_BLOCKS, Norm, Adapter, Head, Project, Quantize)
+}
 
 
 def definition_of(program: Program) -> Definition:

@@ -9,6 +9,7 @@ from hybrid_models import EDGEROCK, QWEN, outcome
 from support import assert_replays_equal, assert_within, edited_checkpoint, keys_of, teacher_forced
 
 import framekiln
+from framekiln.runtime import model as runtime_model
 
 LOGITS = 5e-4  # the fixtures' tolerance
 
@@ -103,6 +104,20 @@ def test_command_line(run, bundle, model, family):
 def test_bench(run, built):
     printed = run("bench", bundle_of(built, EDGEROCK, "cpu"), "--steps", 4, "--rows", 20, "--seconds", 0).out
     assert re.search(r"At batch 4: [\d,]+ tokens a second, and a peak of [\d,]+ MB", printed)
+    step, rate = (
+        float(re.search(rf"{row} +([\d.,]+)", printed)[1].replace(",", "")) for row in ("ms a token", "tokens a second")
+    )
+    assert rate == pytest.approx(1e3 / step, rel=0.01)
+
+
+def test_one_answer_takes_one_slot(run, built, tmp_path, monkeypatch):
+    bundle, load, loaded = bundle_of(built, EDGEROCK, "cpu"), runtime_model.load, []
+    monkeypatch.setattr(runtime_model, "load", lambda *given, **more: loaded.append(load(*given, **more)) or loaded[-1])
+    (tmp_path / "in.txt").write_text("One\nTwo\n")
+    file = ("--input", tmp_path / "in.txt", "-o", tmp_path / "out.jsonl")
+    for asked in (("Hello",), file, (*file, "--slots", 3)):
+        run("generate", bundle, *asked, "--max-tokens", 1)
+    assert [model.slots for model in loaded] == [1, 4, 3]
 
 
 def test_a_fine_tune_needs_no_compiler(built, tmp_path, request):
