@@ -245,6 +245,10 @@ def _time_step(engine: Engine, requests: list[Request], work: Workload) -> float
 
 def step_times(executor: Executor, seconds: float) -> dict[str, float]:
     """The ms of a step with each bucket full, on the benchmark's own workload but for fewer steps."""
+    if executor.plan.decoder.masked:
+        from . import bench_masked  # which builds on this module
+
+        return bench_masked.step_times(executor, seconds)
     work = _workload(executor.plan, min(32, executor.plan.decoder.context // 2), None, seconds)
     with executor.active():
         return _time_batches(executor, executor.variants.batches, work, guided=False)

@@ -11,7 +11,7 @@ from ..artifacts.errors import Error, MisfitError, check_number
 from ..artifacts.keys import Facts, differences, facts_of
 from ..artifacts.manifest import Check, Plan
 from ..runtime.loader import choose_build, compiled_executor
-from . import bench, bench_masked
+from .bench import step_times
 from .check_codec import compare_codec
 from .check_decoder import channels_of, logit_bound, logit_errors
 from .golden import Golden
@@ -172,7 +172,6 @@ def _measure(
             outputs[side] = Golden.record(executor, inputs).outputs
         if side and not checks:
             checks = golden.replay(executor)
-        step_times = bench_masked.step_times if executor.plan.decoder.masked else bench.step_times
         for name, time in (step_times(executor, seconds / _ROUNDS) if seconds else {}).items():
             times[side][name] = min(time, times[side].get(name, time))
         del executor

@@ -53,6 +53,7 @@ class Bundle:
                 raise Error(f"{path} has bundle format {version}; this framekiln reads {FORMAT}. {cure}")
             edited = document.pop("checksum", None) != _checksum(document)
             manifest = msgspec.convert(document, Manifest)
+            msgspec.json.encode(manifest)  # fails on half a surrogate pair, which JSON can spell and UTF-8 cannot
             if fault := next(manifest_faults(manifest), None):
                 raise ValueError(fault)
         except OSError as error:

@@ -26,7 +26,7 @@ class Source:
     @property
     def label(self) -> str:
         """The name for the manifest, which holds no paths of the build machine."""
-        return self.name if self._hub else self._folder.resolve().name
+        return self.name if self._hub else self._folder.resolve().name.encode(errors="replace").decode()
 
     def find(self, file: str) -> Path | None:
         if self._hub:

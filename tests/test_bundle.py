@@ -112,6 +112,14 @@ def test_every_wrong_field_is_refused(cpu_bundle, tmp_path, no_native_code):
                 framekiln.load(bundle)
 
 
+def test_text_that_is_not_unicode_is_refused(tmp_path):
+    document = json.loads((STORED / "manifest.json").read_text())
+    del document["checksum"]
+    write_manifest(tmp_path, document | {"source": "\ud800"})
+    with pytest.raises(framekiln.Error, match="is damaged"):
+        framekiln.inspect(tmp_path)
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 2**65) | st.floats() | st.sampled_from(["", "batch", "../x", "\ud800"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=4), inner, max_size=3),
