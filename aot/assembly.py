@@ -12,8 +12,10 @@ from torch import Tensor
 
 from .. import __version__
 from ..artifacts.bundle import GOLDEN, WEIGHTS, Bundle, describe_file, write_manifest
+from ..artifacts.errors import Error
 from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest
 from ..recipes.families import Prepared
+from ..runtime.chat import ChatPrompts
 from ..runtime.executor import Executor, Runner
 from ..runtime.loader import compiled_executor, load_programs
 from ..runtime.tokenizer import open_tokenizer
@@ -40,7 +42,12 @@ class Assembly:
             self._add(name, content)
         prompt = prepared.plan.prompt
         if prompt and prompt.tokenizer_file:  # refuse a bad one now, not after compiling
-            open_tokenizer(prompt, self.root / prompt.tokenizer_file, prepared.plan.decoder.columns[0])
+            tokenizer = open_tokenizer(prompt, self.root / prompt.tokenizer_file, prepared.plan.decoder.columns[0])
+            if prompt.chat_template is not None:
+                try:
+                    ChatPrompts(prompt, tokenizer).rows("Hello")
+                except Error as error:  # the model may still be of use without its template
+                    self._report(f"warning: a trial prompt was refused. {error}")
 
     def add_weights(self, prepared: Prepared) -> None:
         """Empties `prepared.weights`: the check reads them back, and memory need not hold them twice."""

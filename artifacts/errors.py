@@ -22,12 +22,21 @@ class VerificationError(Error):
     """Compiled programs disagree with their eager definitions, or one bundle with another."""
 
 
+class UnknownError(Error):
+    """A name is none of the valid ones. `what` says of what."""
+
+    what: str
+    name: object
+
+
 def unknown(what: str, name: object, valid: Iterable[str]) -> Error:
     """The error for a name that is not one of `valid`, with the nearest one suggested."""
     names = sorted(valid)
     nearest = get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return Error(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
+    error = UnknownError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
+    error.what, error.name = what, name
+    return error
 
 
 def check_count(name: str, value: object, low: int, high: int | None = None) -> int:

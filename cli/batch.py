@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from ..artifacts.errors import Error
 from .journal import Journal, Record
 from .shared import note, read_text
@@ -66,8 +68,9 @@ def _run(
     if settings.get("n") is not None:
         raise Error("--n does not go with --input. Repeat a line with another seed.")
     model.check_settings(audio=audio, **settings)
-    lines = list(_read(source, [model.manifest.files.get("weights.safetensors"), sorted(settings.items())]))
-    todo = [line for line in lines if not journal.has(line.id, line.request)]
+    shared, bundle = [model.manifest.files.get("weights.safetensors"), sorted(settings.items())], _behaviour(model)
+    lines = list(_read(source, shared, name_files=audio))
+    todo = [line for line in lines if not journal.has(line.id, line.request, bundle)]
     sound = [line for line in todo if not isinstance(line.item, Error)]
 
     def outcomes() -> Iterator[tuple[_Line, Any]]:
@@ -83,7 +86,7 @@ def _run(
             try:
                 if isinstance(result, Error):
                     raise result
-                journal.add(line.id, line=line.number, **keep(line, result), request=line.request)
+                journal.add(line.id, line=line.number, **keep(line, result), request=line.request, bundle=bundle)
             except Error as error:
                 failed += 1
                 note(f"{source}, line {line.number}: {error}")
@@ -98,8 +101,16 @@ def _run(
         raise Error(f"{failed} of {len(lines)} lines failed. Correct them and run this again; the rest are kept.")
 
 
-def _read(source: Path, shared: object) -> Iterator[_Line]:
-    """Plain lines, or JSON Lines if the name or the first line says so."""
+def _behaviour(model: "Model") -> str:
+    """A hash of what decides a bundle's results beside its weights. Buckets and devices are no part of it."""
+    plan, files = model.manifest.plan, model.manifest.files
+    tokenizer = files.get(plan.prompt.tokenizer_file or "") if plan.prompt else None
+    facts = (plan.prompt, tokenizer, plan.defaults, plan.decoder.context, plan.decoder.recurrent)
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
+
+
+def _read(source: Path, shared: object, *, name_files: bool) -> Iterator[_Line]:
+    """Plain lines, or JSON Lines if the name or the first line says so. Ids that `name_files` ignore case."""
     try:
         text = read_text(source.read_bytes(), str(source))
     except OSError as error:
@@ -114,14 +125,18 @@ def _read(source: Path, shared: object) -> Iterator[_Line]:
             name, item = f"{stem}-{number:06}", Record(prompt=line)
             try:
                 if as_json:
-                    name, item = _parse(line, name, source.parent, ids)
-                ids.add(name.casefold())
+                    name, item = _parse(line, name, source.parent)
+                    if name_files and not _ID.fullmatch(name):
+                        raise Error(f"Its id {name!r} must be a plain file name of up to 50 characters.")
+                if (key := name.casefold() if name_files else name) in ids:
+                    raise Error(f"Its id {name!r} is another line's too. Give each its own.")
+                ids.add(key)
                 yield _Line(number, name, hashlib.sha256((salt + line).encode()).hexdigest()[:16], item)
             except Error as error:
                 yield _Line(number, f"(line {number})", "", error)
 
 
-def _parse(line: str, name: str, folder: Path, ids: set[str]) -> tuple[str, Record]:
+def _parse(line: str, name: str, folder: Path) -> tuple[str, Record]:
     try:
         item = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -129,8 +144,6 @@ def _parse(line: str, name: str, folder: Path, ids: set[str]) -> tuple[str, Reco
     if not isinstance(item, dict) or ("text" in item) == ("prompt" in item) or "n" in item:
         raise Error('It must be an object with a "text", and perhaps an "id" and settings other than "n".')
     name = name if (given := item.pop("id", None)) is None else str(given)
-    if not _ID.fullmatch(name) or name.casefold() in ids:
-        raise Error(f"Its id {name!r} must be a plain file name of up to 50 characters that no other line has.")
     if voice := item.get("voice"):
         item["voice"] = [folder / str(clip) for clip in (voice if isinstance(voice, list) else [voice])]
     return name, {"prompt" if key == "text" else key: value for key, value in item.items()}

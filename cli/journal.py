@@ -18,6 +18,8 @@ class Journal:
     def __init__(self, path: Path, source: str) -> None:
         self.path, self._source = path, source
         try:
+            if path.exists() and not path.is_file():  # reading a pipe would wait for ever
+                raise OSError
             *whole, torn = path.read_bytes().split(b"\n") if path.exists() else [b""]  # by an interruption
             self.records: dict[str, Record] = {record["id"]: record for record in map(json.loads, whole)}
             ours = _START.startswith(torn[: len(_START)])
@@ -27,9 +29,11 @@ class Journal:
             pass
         raise Error(f"{path} exists and does not hold results for {source}. Choose another output.")
 
-    def has(self, name: str, request: str) -> bool:
+    def has(self, name: str, request: str, bundle: str | None = None) -> bool:
+        """A record that names no `bundle` counts for any."""
         record = self.records.get(name, {})
-        return record.get("request") == request and (self.path.parent / record.get("file", ".")).exists()
+        same = record.get("request") == request and (bundle is None or record.get("bundle", bundle) == bundle)
+        return same and (self.path.parent / record.get("file", ".")).exists()
 
     def add(self, name: str, **fields: Any) -> None:
         """A record keeps naming the file that was once written for it, so that a rerun may replace that."""

@@ -191,7 +191,7 @@ def generate(
 
     settings = _settings(context, "prompt", "source", "output", "raw", "as_json")
     settings |= {"chat": False} if raw else {}
-    words = _text(prompt, source)
+    words = _text(prompt, source, raw=raw)
     if (source is None) != (output is None) or str(output) == "-":
         raise Error("--input and -o FILE go together. A single answer is printed.")
     if slots is None and source is None and Bundle.open(bundle).manifest.plan.decoder.frames is None:
@@ -201,8 +201,10 @@ def generate(
         generate_file(model, source, output, settings)
         return
     if model.manifest.plan.decoder.frames is None and not as_json:
+        encoding = sys.stdout.encoding
         for piece in model.stream(words, **settings):
-            print(piece.text, end="\n" if piece.finish_reason else "", flush=True)
+            if not _write((piece.text + "\n" * bool(piece.finish_reason)).encode(encoding, "replace")):
+                break
             _warn_if_cut(piece.finish_reason, "--max-tokens")
         return
     result = model.generate(words, **settings)
@@ -217,13 +219,20 @@ def _pipe(pieces: Iterable[Any]) -> None:
     from ..runtime.audio import wav_stream
 
     for piece, content in wav_stream(pieces):
-        try:
-            sys.stdout.buffer.write(content)
-            sys.stdout.buffer.flush()
-        except BrokenPipeError:  # the reader has had enough
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return
+        if not _write(content):
+            break
         _warn_if_cut(piece.finish_reason, "--max-frames")
+
+
+def _write(content: bytes) -> bool:
+    """Send to standard output at once. Returns False if its reader has had enough."""
+    try:
+        sys.stdout.buffer.write(content)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return False
+    return True
 
 
 def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
@@ -245,10 +254,14 @@ def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     return settings
 
 
-def _text(argument: str | None, source: Path | None) -> str:
+def _text(argument: str | None, source: Path | None, *, raw: bool = False) -> str:
+    """A `raw` text keeps its white space, but for the line break that ends standard input."""
     if (argument is None) == (source is None):
         raise Error("Give either a text or --input FILE.")
-    return read_text(sys.stdin.buffer.read(), "Standard input").strip() if argument == "-" else argument or ""
+    if argument != "-":
+        return argument or ""
+    text = read_text(sys.stdin.buffer.read(), "Standard input")
+    return text.removesuffix("\n") if raw else text.strip()
 
 
 def _warn_if_cut(finish_reason: str | None, option: str) -> None:

@@ -51,7 +51,8 @@ _StateSize = Annotated[int, msgspec.Meta(ge=1, le=256)]
 
 class _Rope(msgspec.Struct):
     rope_type: Literal["default"] = "default"
-    rope_theta: Positive = 10000.0
+    type: Literal["default"] = "default"  # the older spelling
+    rope_theta: Positive | None = None
     partial_rotary_factor: Positive | None = None
 
 
@@ -72,7 +73,9 @@ class Config(msgspec.Struct, kw_only=True):
     full_attention_interval: Depth = 4
     max_position_embeddings: Count = 32768
     rms_norm_eps: Positive = 1e-6
-    rope_parameters: _Rope = msgspec.field(default_factory=_Rope)
+    rope_parameters: _Rope | None = None
+    rope_scaling: _Rope | None = None
+    rope_theta: Positive = 10000.0
     partial_rotary_factor: Positive = 0.25
     hidden_act: Literal["silu"] = "silu"
     attention_bias: bool = False
@@ -93,9 +96,14 @@ class Config(msgspec.Struct, kw_only=True):
         return [index for index, kind in enumerate(self.layer_types) if kind == "full_attention"]
 
     @property
+    def rope(self) -> _Rope:
+        """As in transformers, `rope_scaling` replaces `rope_parameters`, and the flat fields fill what is left out."""
+        return self.rope_scaling or self.rope_parameters or _Rope()
+
+    @property
     def rotated(self) -> int:
         """How many of a head's first elements RoPE turns."""
-        return int(self.head_dim * (self.rope_parameters.partial_rotary_factor or self.partial_rotary_factor))
+        return int(self.head_dim * (self.rope.partial_rotary_factor or self.partial_rotary_factor))
 
 
 class _Multimodal(msgspec.Struct):
@@ -224,7 +232,7 @@ def _vocabulary(checkpoint: Checkpoint, size: int) -> tuple[int, list[int]]:
 
 def _add_layers(draft: Draft, config: Config, context: int, layers: Iterable[Layer]) -> None:
     frequencies = torch.zeros(config.head_dim // 2)
-    frequencies[: config.rotated // 2] = rope_frequencies(config.rope_parameters.rope_theta, config.rotated)
+    frequencies[: config.rotated // 2] = rope_frequencies(config.rope.rope_theta or config.rope_theta, config.rotated)
     rope = draft.add_weights("backbone", {"frequencies": frequencies})
     counts = {"count": Dimension(256, _MOST_ROWS)}
     for index, layer in enumerate(layers):

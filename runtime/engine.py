@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..artifacts.controls import NOT_FINITE
 from ..artifacts.errors import Error
-from .executor import Executor, State
+from .executor import Executor, State, too_many_slots
 from .graphs import Graphs
 from .slots import Request, Slots
 from .step import Step, Trace
@@ -73,9 +73,17 @@ class Engine:
         self._graphed = graphs.enabled
         self.state = State(executor.plan, slots, self._device)
         self._prefill = executor.routine("prefill", self.state) if prefill_chunk else None
-        self.slots = Slots(self.decoder, slots, self._device)
+        try:
+            self.slots = Slots(self.decoder, slots, self._device)
+        except RuntimeError as error:
+            raise too_many_slots(slots) from error
         calls = executor.plan.routines["prefill"] if prefill_chunk else []
-        self._prefilled = [name for call in calls for name in call.state.values()]
+        # Of each state that prefill writes: whether a prompt of n rows leaves all but the first n entries unused.
+        self._prefilled = {
+            name: key in ("keys", "values") or not self.decoder.recurrent
+            for call in calls
+            for key, name in call.state.items()
+        }
         most_rows = (executor.plan.programs[call.program].dimensions["count"].most for call in calls)
         self._prefill_chunk = prefill_chunk and min(prefill_chunk, *most_rows)
         self.launched = 0  # row-steps so far
@@ -147,8 +155,8 @@ class Engine:
         return not (self.decoder.recurrent and run.drawn)
 
     def copy_prefill(self, source: int, slot: int, rows: int) -> None:
-        entries = slice(None if self.decoder.recurrent else rows)
-        for cache in map(self.state.__getitem__, self._prefilled):
+        for name, by_row in self._prefilled.items():
+            cache, entries = self.state[name], slice(rows if by_row else None)
             cache[slot, :, entries].copy_(cache[source, :, entries])
 
     def start(self, run: Run) -> Run:

@@ -16,6 +16,11 @@ from .variants import Variants
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 _ALIGNMENT = 16
+_CURE = "Load with fewer slots, or build with a smaller --context."
+
+
+def too_many_slots(slots: int) -> Error:
+    return Error(f"There is not enough memory for {slots} slots. {_CURE}")
 
 
 class State:
@@ -29,13 +34,12 @@ class State:
         if name not in self.tensors:
             spec = self._plan.state[name]
             shape = torch.Size((self.slots, *map(int, spec.shape[1:])))
-            cure = "Load with fewer slots, or build with a smaller --context."
             if shape.numel() >= 2**31:
-                raise Error(f"{self.slots} slots make the cache {name} too large for 32-bit indices. {cure}")
+                raise Error(f"{self.slots} slots make the cache {name} too large for 32-bit indices. {_CURE}")
             try:
                 self.tensors[name] = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self._device)
             except RuntimeError as error:
-                raise Error(f"There is not enough memory for {self.slots} slots. {cure}") from error
+                raise too_many_slots(self.slots) from error
         return self.tensors[name]
 
 

@@ -118,9 +118,9 @@ class Scheduler:
         while ticket := self._next_in_line():
             if ticket.job.width > len(self._engine.free):
                 return True
-            if sum(bool(seat.prefill) for seat in self._seats) >= _MOST_PENDING and self._listening:
+            job, pending = ticket.job, [seat for seat in self._seats if seat.prefill]
+            if len(pending) >= _MOST_PENDING and self._listening and not self._cannot_wait(ticket, pending[-1]):
                 break
-            job = ticket.job
             run = job.next_run(self._engine.acquire(job.width))
             self._seats.append(_Seat(ticket, len(job.runs), run, self._prefilling(run)))
             job.runs.append(run)
@@ -129,6 +129,10 @@ class Scheduler:
             if len(job.runs) == len(job.prompts):
                 self._waiting.remove(ticket)
         return False
+
+    def _cannot_wait(self, ticket: Ticket, ahead: _Seat) -> bool:
+        """Whether it has the prompt of the seat `ahead`, whose first step will overwrite what it could copy."""
+        return bool(self._engine.decoder.recurrent) and ticket.job.prompts[0][0].numpy().tobytes() in ahead.holdings
 
     def _prefill(self) -> bool:
         """While anyone is listening, one chunk a round. Returns whether there was any to do."""

@@ -60,10 +60,34 @@ class _StandIn:
         return " ".join(f"<{token}>" for token in ids)
 
 
+class _Checked:
+    """The libraries fail obscurely on half a surrogate pair, and compiled code aborts on an id beyond its table."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self._tokenizer, self._size = tokenizer, size
+
+    def encode(self, text: str, *, mark: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            near = text[max(0, error.start - 20) : error.end]
+            raise Error(f"A part of the prompt is not valid Unicode, at {near!r}. Pass it as UTF-8.") from error
+        ids = self._tokenizer.encode(text, mark=mark)
+        if (largest := max(ids, default=0)) >= self._size:
+            raise Error(
+                f"The tokenizer gave the id {largest}, and the model has {self._size}. "
+                "Rebuild the bundle with the model's own tokenizer."
+            )
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+
 def open_tokenizer(prompt: Prompt, path: Path | None, size: int) -> Tokenizer:
     """`size` is the number of ids that the model has."""
     if path is None:
-        return _StandIn(size)
+        return _Checked(_StandIn(size), size)
     kind = _SentencePiece if prompt.tokenizer == "sentencepiece" else _Tokenizers
     try:
         tokenizer = kind(path.read_bytes())
@@ -71,4 +95,4 @@ def open_tokenizer(prompt: Prompt, path: Path | None, size: int) -> Tokenizer:
         raise Error(f"{path.name} is not a readable tokenizer ({error}). Fetch the model's own again.") from error
     if not 0 < tokenizer.size <= size:
         raise Error(f"{path.name} has {tokenizer.size} ids and the model has {size}. Use the model's own tokenizer.")
-    return tokenizer
+    return _Checked(tokenizer, size)

@@ -2,12 +2,13 @@
 
 import io
 import json
+import os
 import shutil
 
 import pytest
 import soundfile
 import torch
-from support import NANO, TEXT, assert_within
+from support import NANO, TEXT, assert_within, edited_bundle
 
 import framekiln
 from framekiln.cli.main import main
@@ -109,6 +110,43 @@ def test_generating_keeps_the_order_and_overwrites_no_other_file(run, text_bundl
         )
         assert (tmp_path / "other").read_text() == content
     assert "either a text or" in run("generate", text_bundle, status=2).err
+
+
+def test_generating_takes_any_id_and_starts_again_with_another_context(run, text_bundle, tmp_path):
+    ids = ["HumanEval/0", "a", "A", "a"]
+    (tmp_path / "in").write_text("".join(json.dumps({"id": name, "text": "Hello"}) + "\n" for name in ids))
+    options = ("-i", tmp_path / "in", "-o", tmp_path / "out", "--max-tokens", 1)
+    assert "line 4: Its id 'a' is another line's" in run("generate", text_bundle, *options, status=2).err
+    found = records(tmp_path / "out")
+    assert [record["id"] for record in found if "tokens" in record] == ids[:3]
+
+    shorter = edited_bundle(text_bundle, tmp_path / "shorter", lambda m: m["plan"]["decoder"].update(context=99))
+    assert run("generate", shorter, *options, status=2).out.startswith("3 done, 0 done before")
+    unnamed = ({key: value for key, value in record.items() if key != "bundle"} for record in found)
+    (tmp_path / "out").write_text("".join(json.dumps(record) + "\n" for record in unnamed))
+    assert run("generate", shorter, *options, status=2).out.startswith("0 done, 3 done before")
+    os.mkfifo(tmp_path / "pipe")
+    assert "does not hold" in run("generate", text_bundle, *options[:3], tmp_path / "pipe", status=2).err
+
+
+def test_raw_standard_input_keeps_its_white_space(run, text_bundle, monkeypatch):
+    text, options = "def f():\n    ", ("--raw", "--max-tokens", 8, "--json")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"{text}\n".encode())))
+    piped, given, stripped = (run("generate", text_bundle, item, *options).out for item in ("-", text, text.strip()))
+    assert piped == given != stripped
+
+
+def test_an_answer_goes_to_a_narrow_terminal_and_to_a_reader_that_leaves(text_bundle, tmp_path, monkeypatch):
+    command = ["generate", str(text_bundle), "Hello", "--temperature", "9", "--seed", "1", "--max-tokens", "40"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    for target in (tmp_path / "out", writer):
+        with io.FileIO(target, "w") as file, monkeypatch.context() as patch:
+            patch.setattr("sys.stdout", io.TextIOWrapper(file, "ascii"))
+            with pytest.raises(SystemExit, match="0"):
+                main(command)
+    wanted = framekiln.load(text_bundle).generate("Hello", temperature=9, seed=1, max_tokens=40).text + "\n"
+    assert (wanted.isascii(), (tmp_path / "out").read_bytes()) == (False, wanted.encode("ascii", "replace"))
 
 
 def test_piping(cpu_bundle, cpu_nano, capsysbinary):

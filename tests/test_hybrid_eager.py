@@ -140,6 +140,51 @@ def test_the_checkpoints_own_template_and_settings_come_first(tmp_path):
         model.generate("Hello", thinking=False)
 
 
+def test_a_template_for_training_and_one_that_is_broken(tmp_path, capsys):
+    folder = shutil.copytree(QWEN.checkpoint, tmp_path / "model")
+    template = folder / "chat_template.jinja"
+    template.write_text("{% generation %}{{ messages[0].content }}{% endgeneration %}!")
+    model = eager(folder, tmp_path)
+    assert model._jobs("Hello", {})[0].prompts[0][0][:, 0].tolist() == model._intake.tokenizer.encode("Hello!")
+    assert "warning" not in capsys.readouterr().out
+    template.write_text("{% for x in %}")
+    eager(folder, tmp_path)
+    assert "warning: a trial prompt was refused. The model's chat template failed" in capsys.readouterr().out
+
+
+def test_a_token_beyond_the_embedding_is_refused(tmp_path):
+    folder = shutil.copytree(QWEN.checkpoint, tmp_path / "model")
+    tokenizer = read_json("qwen3.5/checkpoint/tokenizer.json")
+    tokenizer["model"]["vocab"]["~"] = 5000
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(framekiln.Error, match="gave the id 5000"):
+        eager(folder, tmp_path).generate("~")
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [{"rope_theta": 5e5}, {"rope_scaling": {"rope_theta": 5e5}}, {"rope_parameters": {}, "rope_theta": 5e5}],
+    ids=["flat", "scaling", "both"],
+)
+def test_older_spellings_of_rope(tmp_path, rope):
+    def respell(config):
+        del config["rope_parameters"]
+        config.update(rope)
+
+    folder = edited_checkpoint(EDGEROCK.checkpoint, tmp_path / "model", config=respell)
+    found = prepare(str(folder), Options()).weights["backbone.frequencies"]
+    turned = len(found) // 4
+    torch.testing.assert_close(found[:turned], 5e5 ** -(torch.arange(turned) / turned))
+
+
+def test_candidates_share_a_prefill_while_another_stream_is_open(tmp_path):
+    model = eager(EDGEROCK.checkpoint, tmp_path, batches=[8])
+    stream = model.stream(torch.tensor([1]), stop_ids=[])
+    next(stream)
+    model.generate(torch.arange(10), n=7, max_tokens=2)
+    assert (model.metrics.prefilled_rows, model.metrics.reused_rows) == (9, 54)
+
+
 def test_only_vision_and_mtp_tensors_are_left_out(qwen):
     names = read_json("qwen3.5/checkpoint/model.safetensors.index.json")["weight_map"]
     assert qwen.manifest.plan.unused == sorted(name for name in names if not name.startswith("model.language_model."))
@@ -155,6 +200,8 @@ def test_only_vision_and_mtp_tensors_are_left_out(qwen):
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_hidden_layers": 9}, "layer_types"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type"),
+        ({"rope_parameters": {"type": "yarn"}}, "rope_parameters.type"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling"),
         ({"rope_parameters": {"partial_rotary_factor": 0.1}}, "partial_rotary_factor"),
         ({"attn_output_gate": False}, "output gate"),
         ({"linear_key_head_dim": 8}, "in_proj_qkv.weight .* has shape"),
@@ -184,6 +231,7 @@ def test_settings_that_are_refused(qwen):
         ({"rng": [1]}, "philox"),
         ({"attempt_id": 1}, "attempt_id goes with"),
         ({"rng": "counter_cdf_v2", "attempt_id": 1.5}, "whole number"),
+        ({"system": "caf\udce9"}, "not valid Unicode"),
         ({"thinking": "no"}, "True or False"),
         ({"thinking": True, "chat": False}, "chat template"),
     ):

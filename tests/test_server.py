@@ -155,6 +155,11 @@ def test_speed(server, speed):
     assert len(server.ask(request)[1]) / 48000 == pytest.approx(8 / speed, rel=0.03)
 
 
+@pytest.mark.parametrize("speed", [1.5, 4])
+def test_one_frame_at_speed_is_still_a_sound_file(server, speed):
+    assert decoded(server.ask({"input": TEXT, "speed": speed, "max_frames": 1})[1]).any()
+
+
 def test_voices(server, cpu_nano, voices):
     def speak(**fields):
         return server.ask({"input": TEXT, "response_format": "wav", "stream": False} | FIXED | fields)
@@ -188,7 +193,7 @@ BAD = [
     ({"input": TEXT, "top_p": 7}, 400, "top_p must be"),
     ({"input": TEXT, "speed": 9}, 400, "speed"),
     ({"input": TEXT, "response_format": "midi"}, 400, "'pcm'"),
-    ({"input": TEXT, "instructions": "Whisper."}, 400, "instruction"),
+    ({"input": TEXT, "instructions": "Whisper."}, 400, "does not take instructions"),
     ({"input": TEXT, "voice": str(CLIP)}, 400, "Unknown voice"),
     ({"input": TEXT, "ref_audio": str(CLIP)}, 400, "data URL"),
     ({"input": TEXT, "ref_audio": "data:audio/wav;base64,AAAA"}, 400, "as audio"),
@@ -205,6 +210,25 @@ def test_bad_requests(server, body, status, message):
 
 def test_a_body_of_unstated_length_is_bounded_too(server):
     assert server.ask([b"A" * 60_000] * 2)[0] == 413
+
+
+def test_a_body_that_stalls_gives_its_place_up(server, monkeypatch):
+    monkeypatch.setattr("framekiln.runtime.server.app._PATIENCE", 0.2)
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as caller:
+        caller.request("POST", "/v1/audio/speech", b"{", {"authorization": f"bearer {KEY}", "content-length": "100"})
+        assert caller.getresponse().status == 408
+    eventually(lambda: server.service.open == 0)
+
+
+def test_a_probe_may_ask_for_the_head(server):
+    assert server.ask(path="/health", method="HEAD") == (200, b"")
+
+
+def test_a_damaged_voice_shows_no_path(server, voices):
+    (voices / "torn.voice").write_bytes(b"torn")
+    status, content = server.ask({"input": TEXT, "voice": "torn"})
+    (voices / "torn.voice").unlink()
+    assert (status, b"is damaged" in content, str(voices).encode() in content) == (400, True, False)
 
 
 def test_a_full_queue_and_callers_who_hang_up(cpu_bundle):

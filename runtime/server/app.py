@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import io
 import os
 import secrets
@@ -19,10 +20,11 @@ from starlette.requests import ClientDisconnect
 from ...artifacts.errors import Error, unknown
 from ...artifacts.paths import user_path
 from ..model import Model
-from .requests import RefusalError, SpeechRequest
+from .requests import RefusalError, SpeechRequest, shutting_down
 from .service import Limits, Service
 from .speech import SpeechResponse
 
+_PATIENCE = 20.0  # seconds that a body may stall, while its request holds a place in the queue
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -44,8 +46,10 @@ def create_app(
         service.close()
 
     async def authorise(request: Request) -> None:
-        given = request.headers.get("authorization", "").encode("latin-1")
-        if api_key is not None and not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
+        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
+        if api_key is not None and not (
+            scheme.lower() == b"bearer" and secrets.compare_digest(given, api_key.encode())
+        ):
             raise RefusalError(401, "Send this server's API key, as `Authorization: Bearer KEY`.")
 
     async def refuse(_: Request, error: Exception) -> Response:
@@ -66,12 +70,11 @@ def create_app(
 def _probes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    @router.get("/")
-    @router.get("/health")
-    @router.get("/ready")
     async def health() -> Response:
         return JSONResponse({"status": "ok"}) if service.failure is None else JSONResponse({"status": "failing"}, 503)
 
+    for path in ("/", "/health", "/ready"):
+        router.add_api_route(path, health, methods=["GET", "HEAD"])
     return router
 
 
@@ -112,7 +115,7 @@ def _api(service: Service) -> APIRouter:
 
 
 def _bounded(request: Request, most: int) -> Request:
-    """The request, refusing a body that is too large as soon as its header or its bytes say so."""
+    """The request, refusing a body that stalls, or that is too large, as soon as its header or its bytes say so."""
     stated, received = request.headers.get("content-length", ""), 0
     refusal = RefusalError(413, f"This server takes requests of up to {most} bytes. Send a shorter clip.")
     if stated.isdecimal() and int(stated) > most:
@@ -120,7 +123,13 @@ def _bounded(request: Request, most: int) -> Request:
 
     async def receive() -> Any:
         nonlocal received
-        message = await request.receive()
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                message = await request.receive()
+        except TimeoutError:
+            raise RefusalError(408, f"None of the request's body came for {_PATIENCE:g} s. Send it again.") from None
+        except asyncio.CancelledError:  # a server that has run out of time to drain
+            raise shutting_down() from None
         if (received := received + len(message.get("body", b""))) > most:
             raise refusal
         return message

@@ -27,6 +27,7 @@ KINDS = {
     "wav": _Kind("audio/wav", "wav", "pcm_s16le"),
     "pcm": _Kind("audio/pcm", None, "pcm_s16le", 24000),  # and mono: clients assume both
 }
+_SHORTEST_HURRIED = 0.32  # seconds; the tempo filter can make nothing at all of less, so silence is added
 
 
 class _Pipe(io.BytesIO):
@@ -54,8 +55,11 @@ class Encoder:
         layout = "mono" if len(piece.waveform) == 1 else "stereo"
         if self._graph is None:
             self._open(piece.sample_rate, layout)
-        if piece.waveform.numel():
-            samples = np.ascontiguousarray(piece.waveform.numpy().clip(-1, 1))  # torch would wake a team of threads
+        samples = np.ascontiguousarray(piece.waveform.numpy().clip(-1, 1))  # torch would wake a team of threads
+        if piece.finish_reason and self._speed > 1:
+            missing = int(_SHORTEST_HURRIED * piece.sample_rate) - self._samples - samples.shape[1]
+            samples = np.pad(samples, ((0, 0), (0, max(0, missing))))
+        if samples.size:
             frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
             frame.sample_rate, frame.pts = piece.sample_rate, self._samples
             self._samples += frame.samples

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from ...artifacts.errors import Error
 
 Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+_SETTINGS = {"instructions": "instruction", "ref_text": "transcript"}  # of the fields that have another name
 _Number = float | list[float] | None
 
 
@@ -69,9 +70,18 @@ class SpeechRequest(BaseModel):
     def settings(self) -> dict[str, Any]:
         """Under the library's names."""
         ours = {"input", "model", "voice", "response_format", "speed", "stream_format", "stream", "ref_audio"}
-        names = {"instructions": "instruction", "ref_text": "transcript"}
         given = self.model_dump(exclude=ours, exclude_none=True)
-        return {names.get(name, name): value for name, value in given.items() if value != ""}
+        return {_SETTINGS.get(name, name): value for name, value in given.items() if value != ""}
+
+
+def not_taken(setting: object) -> RefusalError:
+    """For a field that is another model's. The library's own error would offer settings that are no fields."""
+    field = next((field for field, name in _SETTINGS.items() if name == setting), str(setting))
+    return RefusalError(400, f"This server's model does not take {field}. Leave it out.", field)
+
+
+def shutting_down() -> RefusalError:
+    return RefusalError(503, "This server is shutting down. Try again.")
 
 
 def read_data_url(url: str) -> bytes:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...artifacts.errors import Error, check_count
+from ...artifacts.errors import Error, UnknownError, check_count
 from ..audio import Audio
 from ..model import Model
 from ..tickets import Ticket
 from ..turns import require_sound
 from .metrics import Meters
-from .requests import RefusalError, SpeechRequest, read_data_url
+from .requests import RefusalError, SpeechRequest, not_taken, read_data_url
 from .voices import Voices
 
 _REST = 0.05  # seconds between rounds while every stream is far ahead of its listener
@@ -81,7 +81,12 @@ class Service:
         settings = {"min_frames": 1} | request.settings() | {"voice": voice}  # no format can hold nothing
         if request.speed != 1 and self.tempo(request) == 1:
             settings["speed"] = request.speed
-        return self.model._tickets(request.input, settings, audio=True, streamed=request.stream)[0]
+        try:
+            return self.model._tickets(request.input, settings, audio=True, streamed=request.stream)[0]
+        except UnknownError as error:
+            if not error.what.startswith("setting"):
+                raise
+            raise not_taken(error.name) from error
 
     def tempo(self, request: SpeechRequest) -> float:
         """The change of speed that is left to the encoder. A masked model sets its own pace, which sounds better."""

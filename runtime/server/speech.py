@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from ..tickets import Ticket
 from .encoding import KINDS, Encoder
-from .requests import RefusalError, SpeechRequest
+from .requests import RefusalError, SpeechRequest, shutting_down
 from .service import Service
 
 
@@ -42,7 +42,7 @@ class SpeechResponse(Response):
                         failure = error
                     tasks.cancel_scope.cancel()
         except asyncio.CancelledError:  # a server that has run out of time to drain
-            failure = None if self._started else RefusalError(503, "This server is shutting down. Try again.")
+            failure = None if self._started else shutting_down()
         if failure is not None:
             raise (
                 ConnectionAbortedError(str(failure)) if self._started and isinstance(failure, RefusalError) else failure

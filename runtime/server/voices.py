@@ -79,7 +79,12 @@ class Voices:
 
     def _find(self, name: str) -> Voice | None:
         path = self._saved(name)
-        return Voice.load(path) if path and path.is_file() else self._voices.get(name)
+        try:
+            return Voice.load(path) if path and path.is_file() else self._voices.get(name)
+        except Error as error:  # whose message has the server's path
+            raise Error(
+                f"The voice {name!r} is damaged. Remove its file from the server, and upload it again."
+            ) from error
 
     def _saved(self, name: str) -> Path | None:
         return self._folder / f"{name}{_SAVED}" if self._folder and _NAME.fullmatch(name) else None
