@@ -22,10 +22,9 @@ IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 def pytest_collection_modifyitems(items):
     """`make test` runs two lanes of about equal length, divided so that no bundle is built in both."""
     for item in items:
-        shares = {"nano_options", "text_checkpoint"} & set(
-            getattr(item, "fixturenames", ())
-        ) or "bfloat16_logits" in item.name
-        item.add_marker(pytest.mark.xdist_group("nano" if shares else "others"))
+        shares = {"nano_options", "text_checkpoint"} & set(getattr(item, "fixturenames", ()))
+        evens_out = "bfloat16_logits" in item.name or item.path.stem.startswith("test_hybrid")
+        item.add_marker(pytest.mark.xdist_group("nano" if shares or evens_out else "others"))
 
 
 def pytest_runtest_setup(item):
