@@ -33,6 +33,7 @@ from .first_output import TEXT, first_output, sample_voice
 from .pool import module_command
 
 _MOST_REPEATS = 50
+_EAGER_STEPS = 8  # with a full bucket, where one can take most of a second
 _TABLES = ("table", "feedback")
 
 
@@ -71,6 +72,7 @@ class Report:
     cold_start_s: float | None  # in a new process, from after `import torch` and CUDA start-up to the first output
     timings: list[Timing]
     batches_peak_mb: dict[str, float] = field(default_factory=dict)  # with each larger bucket full
+    eager_batches_ms: dict[str, float] = field(default_factory=dict)  # of those that fit in memory, with no graph
 
 
 def bench(
@@ -96,7 +98,7 @@ def bench(
     report("Measuring memory bandwidth and a cold start")
     bandwidth, cold = machine.bandwidth(place), cold_start(opened, place) if plan.decoder.backbone else None
     modes = ["bundle", "eager + graph", "eager"] if place.type == "cuda" else ["bundle", "eager"]
-    timings, peaks = [], dict[str, float]()
+    timings, peaks, eager, wider = [], dict[str, float](), dict[str, float](), sorted({*batches} - {1})
     for mode in modes if baselines else modes[:1]:
         report(f"Timing: {mode}")
         machine.reset_peak_memory(place)
@@ -112,8 +114,10 @@ def bench(
             step, stages = _time_stages(executor, executor.graphs(mode != "eager"), batches[0], work)
             if mode == "bundle":
                 guided = bool(plan.decoder.frames)
-                larger = _time_batches(executor, sorted({*batches} - {1}), work, guided=guided, peaks=peaks)
+                larger = _time_batches(executor, wider, work, guided=guided, peaks=peaks)
                 traffic = _weight_bytes(executor)
+            elif mode == "eager":
+                eager = _time_eager_batches(executor, wider, work)
         timings.append(Timing(mode, step, real_time, first, stages, *memory, traffic["step"] * 1e3 / step / bandwidth))
         del executor
     return Report(
@@ -129,6 +133,7 @@ def bench(
         cold_start_s=cold,
         timings=timings,
         batches_peak_mb=peaks,
+        eager_batches_ms=eager,
     )
 
 
@@ -255,19 +260,37 @@ def step_times(executor: Executor, seconds: float) -> dict[str, float]:
 
 
 def _time_batches(
-    executor: Executor, batches: Iterable[int], work: Workload, *, guided: bool, peaks: dict[str, float] | None = None
+    executor: Executor,
+    batches: Iterable[int],
+    work: Workload,
+    *,
+    guided: bool,
+    graphed: bool = True,
+    peaks: dict[str, float] | None = None,
 ) -> dict[str, float]:
     """`peaks` takes the MB of memory that each needs."""
     times: dict[str, float] = {}
     for batch in batches:
         machine.reset_peak_memory(executor.device)
-        engine = _engine(executor, executor.graphs(), batch)
+        engine = _engine(executor, executor.graphs(graphed), batch)
         if guided and not times:
             times["guided"] = _time_step(engine, [_request(executor, work, guided=True)], work)
         times[f"batch {batch}"] = _time_step(engine, [_request(executor, work)] * batch, work)
         if peaks is not None:
             peaks[f"batch {batch}"] = machine.peak_memory(executor.device) / 1e6
         del engine  # before the next one takes its memory
+    return times
+
+
+def _time_eager_batches(executor: Executor, batches: Iterable[int], work: Workload) -> dict[str, float]:
+    """The definitions copy state that the kernels update in place, so a bucket that the bundle runs may not fit."""
+    work, times = replace(work, steps=min(work.steps, _EAGER_STEPS)), dict[str, float]()
+    try:
+        for batch in batches:
+            times |= _time_batches(executor, [batch], work, guided=False, graphed=False)
+    except (torch.OutOfMemoryError, Error) as error:
+        if not any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__cause__)):
+            raise
     return times
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..artifacts.consistency import plan_faults
-from ..artifacts.errors import Error, unknown
+from ..artifacts.errors import Error
 from ..artifacts.manifest import Plan
 from . import edgerock, higgs_codec, moss_codec, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5, text
 from .checkpoint import Checkpoint, Outline
@@ -71,5 +71,6 @@ def _find_recipe(model_type: object) -> tuple[Recipe, str | None]:
         except Exception as error:  # importing another package can fail in any way
             raise Error(f"Cannot load {name}, the recipe for {model_type}: {error!r}. Reinstall it.") from error
     if not isinstance(model_type, str) or model_type not in RECIPES:
-        raise unknown("model type", model_type, {*RECIPES, *points.names})
+        known = ", ".join(sorted({*RECIPES, *points.names}))  # a name close to this one is another architecture
+        raise Error(f"Unknown model type {model_type!r}. There are recipes for {known}, and a package can add more.")
     return RECIPES[model_type], None

@@ -123,7 +123,10 @@ def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int)
         return None
     neutral = settings.given.get("neutral")
     if neutral is None and "instruction" not in builder.settings:
-        raise Error("This model has no instruction for guidance to strengthen. Give `neutral`, a second prompt.")
+        raise Error(
+            "This model has no instruction for guidance to strengthen. Leave guidance out, or in Python give "
+            "`neutral`, a second prompt."
+        )
     if neutral is None or isinstance(neutral, Mapping):
         changes = {"instruction": PLAIN} if neutral is None else neutral
         allowed = [name for name in FIELDS if name in builder.settings]

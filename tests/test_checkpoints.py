@@ -55,6 +55,7 @@ def test_older_weight_norm_names(tmp_path):
     ("edit", "message"),
     [
         ({"config": lambda c: c.update(model_type="mamba")}, "Unknown model type 'mamba'.*llama"),
+        ({"config": lambda c: c.update(model_type="qwen3_5_moe")}, "'qwen3_5_moe'. There are recipes for"),
         ({"config": lambda c: c.pop("model_type")}, "Unknown model type None"),
         ({"config": lambda c: c.pop("n_vq")}, "missing required field `n_vq`"),
         ({"config": lambda c: c.update(audio_end_token_id=512)}, "beyond vocab_size"),

@@ -60,6 +60,7 @@ def test_bench(run, built, nano_options, device):
     floats = 10 * block - 6 * projection + (2 + 6 * 64) * 64 + 8 * 128
     assert round(report["weights_mb_a_step"] * 1e6) == 4 * floats + 7 * 8
     assert set(report["batches_ms"]) == {"guided", "batch 3"}
+    assert set(report["eager_batches_ms"]) == {"batch 3"}
     for timing in report["timings"]:
         assert set(timing["stages_ms"]) == {"prefill", "backbone", "frame part", "codec, first frame", "codec, a frame"}
         assert min(value for value in timing.values() if isinstance(value, float)) > 0

@@ -9,6 +9,7 @@ from hybrid_models import EDGEROCK, QWEN, outcome
 from support import assert_replays_equal, assert_within, edited_checkpoint, keys_of, teacher_forced
 
 import framekiln
+from framekiln.aot import bench
 from framekiln.runtime import model as runtime_model
 
 LOGITS = 5e-4  # the fixtures' tolerance
@@ -103,11 +104,25 @@ def test_command_line(run, bundle, model, family):
 
 def test_bench(run, built):
     printed = run("bench", bundle_of(built, EDGEROCK, "cpu"), "--steps", 4, "--rows", 20, "--seconds", 0).out
-    assert re.search(r"At batch 4: [\d,]+ tokens a second, and a peak of [\d,]+ MB", printed)
+    assert re.search(r"At batch 4: [\d,]+ tokens a second, and a peak of [\d,]+ MB. Eager: [\d,]+ a second", printed)
     step, rate = (
         float(re.search(rf"{row} +([\d.,]+)", printed)[1].replace(",", "")) for row in ("ms a token", "tokens a second")
     )
     assert rate == pytest.approx(1e3 / step, rel=0.01)
+
+
+def test_bench_keeps_its_figures_when_eager_runs_out_of_memory(run, built, monkeypatch):
+    def no_room(*_, **__):
+        raise torch.OutOfMemoryError
+
+    def time_batches(*given, graphed=True, **more):
+        return (own if graphed else no_room)(*given, **more)
+
+    own = bench._time_batches
+    monkeypatch.setattr(bench, "_time_batches", time_batches)
+    monkeypatch.setattr(bench, "cold_start", lambda *_: None)
+    printed = run("bench", bundle_of(built, EDGEROCK, "cpu"), "--steps", 2, "--rows", 4, "--seconds", 0).out
+    assert re.search(r"At batch 4: [\d,]+ tokens a second, .* Eager does not fit in memory", printed)
 
 
 def test_one_answer_takes_one_slot(run, built, tmp_path, monkeypatch):

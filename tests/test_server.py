@@ -194,6 +194,7 @@ BAD = [
     ({"input": TEXT, "speed": 9}, 400, "speed"),
     ({"input": TEXT, "response_format": "midi"}, 400, "'pcm'"),
     ({"input": TEXT, "instructions": "Whisper."}, 400, "does not take instructions"),
+    ({"input": TEXT, "guidance": 2}, 400, "Leave guidance out"),
     ({"input": TEXT, "voice": str(CLIP)}, 400, "Unknown voice"),
     ({"input": TEXT, "ref_audio": str(CLIP)}, 400, "data URL"),
     ({"input": TEXT, "ref_audio": "data:audio/wav;base64,AAAA"}, 400, "as audio"),
