@@ -24,7 +24,7 @@ def exporter(backend_file: str) -> dict[str, str]:
         raise Error("Exporting to ONNX needs onnxscript. Install framekiln's `build` extra.") from error
 
 
-def to_onnx(program: Program, batch: int | None, *, engine: bool = False) -> bytes:
+def to_onnx(program: Program, batch: int | None, *, whole_caches: bool = False, engine: bool = False) -> bytes:
     """The weights are inputs like any other. Inputs that the model has no use for are left out."""
     from onnxscript import opset20
 
@@ -32,7 +32,7 @@ def to_onnx(program: Program, batch: int | None, *, engine: bool = False) -> byt
         return opset20.Mod(values, divisor)
 
     converted = torch.onnx.export(
-        export_portable(program, batch, engine=engine),
+        export_portable(program, batch, whole_caches=whole_caches, engine=engine),
         input_names=list(program.inputs),
         output_names=output_names(program),
         opset_version=OPSET,

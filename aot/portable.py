@@ -16,9 +16,11 @@ def portable_sources(*files: str) -> str:
     return traced_sources(*files, "aot/portable.py", "kernels/portable.py", "runtime/portable.py")
 
 
-def export_portable(program: Program, batch: int | None, *, engine: bool = False) -> ExportedProgram:
+def export_portable(
+    program: Program, batch: int | None, *, whole_caches: bool = False, engine: bool = False
+) -> ExportedProgram:
     def run(inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         writes = DeferredWrites()
-        return *function(program, writes.ops(engine=engine))(inputs), *writes.outputs()
+        return *function(program, writes.ops(whole_caches=whole_caches, engine=engine))(inputs), *writes.outputs()
 
     return export(program, batch, run, torch.device("cpu"))

@@ -64,9 +64,9 @@ def environment(device_type: str) -> dict[str, str]:
 
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
     if route(device) == "onnx":
-        output.write_bytes(build_engine(to_onnx(program, batch, engine=True), program, batch))
+        output.write_bytes(build_engine(to_onnx(program, batch, whole_caches=True, engine=True), program, batch))
         return
-    exported, ranges = export_portable(program, batch, engine=True), _ranges(program, batch)
+    exported, ranges = export_portable(program, batch, whole_caches=True, engine=True), _ranges(program, batch)
     builder, network, _constants = torch_tensorrt.to_network(exported, program, ranges)
     output.write_bytes(_build(builder, network, program, ranges))
 

@@ -18,17 +18,16 @@ class DeferredWrites:
     def __init__(self) -> None:
         self._writes: dict[Tensor, tuple[attention.Index, Tensor]] = {}
 
-    def ops(self, *, engine: bool = False) -> Ops:
-        """For a TensorRT `engine` a step ignores `span`, so that its shapes never change."""
+    def ops(self, *, whole_caches: bool = False, engine: bool = False) -> Ops:
+        """With `whole_caches` a step ignores `span`, so its shapes never change. `engine` picks TensorRT's forms."""
         forms = attention.Forms(gather=self._gather, write=self._write)
         attend = partial(attention.attend, forms=forms._replace(mix=_mix_by_sums) if engine else forms)
 
         def attend_whole(qkv: Tensor, keys: Tensor, *rest: Any, span: int) -> Tensor:
             return attend(qkv, keys, *rest, span=keys.shape[2])
 
-        if engine:
-            return Ops(_matvec_rounding_bias, _matvec_rounding_bias, attend_whole, attend, _sample)
-        return Ops(matvec, matvec, attend, attend, _sample)
+        product = _matvec_rounding_bias if engine else matvec
+        return Ops(product, product, attend_whole if whole_caches else attend, attend, _sample)
 
     def outputs(self) -> list[Tensor]:
         """Each cache's new rows [n, size], then where they go [n] in a cache viewed as rows of that size."""

@@ -191,7 +191,7 @@ class Scheduler:
                 del run.drawn[end:]
                 run.finish_reason = "repetition"
             self.metrics.useful_steps += (len(run.drawn) - had) * len(run.slots)
-        Ticket.decode((seat.ticket, seat.chunk) for seat in batch)
+        Ticket.decode_many((seat.ticket, seat.chunk) for seat in batch)
         self._settle(batch)
 
     def _settle(self, batch: list[_Seat]) -> None:

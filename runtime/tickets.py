@@ -79,8 +79,11 @@ class Ticket:
             yield Span(run.slots[0], lead + tape.frames, job.frames(run, tape.frames, min(size, left))), True
             tape.frames += min(size, left)
 
+    def decode(self, chunk: int) -> None:
+        self.decode_many([(self, chunk)])
+
     @staticmethod
-    def decode(runs: Iterable[tuple["Ticket", int]]) -> None:
+    def decode_many(runs: Iterable[tuple["Ticket", int]]) -> None:
         """Decode the new frames of these tickets' chunks together, while they still have their slots."""
         pieces = [(ticket, chunk, *piece) for ticket, chunk in runs for piece in ticket._undecoded(chunk)]
         if not pieces or (codec := pieces[0][0]._codec) is None:
