@@ -190,8 +190,10 @@ def _print_report(report: "Report") -> None:
     for name, peak in report.batches_peak_mb.items():
         size, eager = int(name.removeprefix("batch ")), report.eager_batches_ms.get(name)
         rate = 1e3 * size / report.batches_ms[name]
-        baseline = f" Eager: {1e3 * size / eager:,.0f} a second." if eager else " Eager does not fit in memory."
-        print(f"At {name}: {rate:,.0f} {unit}s a second, and a peak of {peak:,.0f} MB.{baseline * (len(timings) > 1)}")
+        line = f"At {name}: {rate:,.0f} {unit}s a second, and a peak of {peak:,.0f} MB."
+        if len(timings) > 1:  # the baselines were timed
+            line += f" Eager: {1e3 * size / eager:,.0f} a second." if eager else " Eager does not fit in memory."
+        print(line)
     if report.cold_start_s is not None:
         print(f"Cold start to first {first}: {report.cold_start_s:.2f} s.")
 
