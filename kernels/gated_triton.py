@@ -160,8 +160,8 @@ class Tiling(NamedTuple):
 
 
 def tiling(caches: int, capacity: int, entry_bytes: int) -> Tiling:
-    """Enough splits to fill the GPU."""
-    entries = 32 if entry_bytes <= 512 else 16
+    """Enough splits to fill the GPU. A batch that fills it unsplit wants smaller tiles."""
+    entries = 32 if entry_bytes <= (512 if caches < 256 else 256) else 16
     useful = min(triton.cdiv(capacity, entries), triton.cdiv(256, caches), 32)
     return Tiling(triton.next_power_of_2(useful), entries, 4, 3 if entry_bytes <= 1024 else 1)
 

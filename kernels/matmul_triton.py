@@ -14,6 +14,9 @@ from torch.library import wrap_triton
 
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms
 from .overlap_triton import overlaps, wait_for_previous
+from .steady_triton import add_segments
+
+_BARE = {"BIAS": False, "RESIDUAL": False, "ACTIVATION": activation_code("none")}
 
 
 @triton.jit
@@ -43,9 +46,9 @@ def _norm_kernel(
 
 
 @triton.jit
-def _prefetch(weight_ptr: tl.tensor, rows: tl.tensor, K: tl.constexpr, LINES: tl.constexpr) -> None:
-    """Start the first 128-byte lines of some rows on their way into L2."""
-    columns = tl.minimum(tl.arange(0, LINES) * (1024 // weight_ptr.dtype.element_ty.primitive_bitwidth), K - 1)
+def _prefetch(weight_ptr: tl.tensor, rows: tl.tensor, first: tl.tensor, K: tl.constexpr, LINES: tl.constexpr) -> None:
+    """Start some 128-byte lines of some rows, from column `first`, on their way into L2."""
+    columns = tl.minimum(first + tl.arange(0, LINES) * (1024 // weight_ptr.dtype.element_ty.primitive_bitwidth), K - 1)
     lines = weight_ptr + rows[:, None] * K + columns[None, :]
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
@@ -75,6 +78,7 @@ def _matmul_kernel(
     ACTIVATION: tl.constexpr,
     OVERLAP: tl.constexpr,
     LINES: tl.constexpr,
+    SPLITS: tl.constexpr,
     BLOCK_B: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -84,10 +88,14 @@ def _matmul_kernel(
     outputs = tl.program_id(0) // PARTS * BLOCK_N + tl.arange(0, BLOCK_N)
     rows = tl.minimum(outputs, N - 1)
     sequences = tl.program_id(0) % PARTS * BLOCK_B + tl.arange(0, BLOCK_B)
+    LENGTH: tl.constexpr = (K + SPLITS * BLOCK_K - 1) // (SPLITS * BLOCK_K) * BLOCK_K
+    first = tl.program_id(1) * LENGTH if SPLITS > 1 else 0
+    if SPLITS > 1:
+        out_ptr += tl.program_id(1) * (BATCH * N)
     if OVERLAP and LINES > 0:
-        _prefetch(weight_ptr, rows, K, LINES)
+        _prefetch(weight_ptr, rows, first, K, LINES)
         if ACTIVATION == SWIGLU:
-            _prefetch(weight_ptr, rows + N, K, LINES)
+            _prefetch(weight_ptr, rows + N, first, K, LINES)
     scale, bias = output_terms(scale_ptr, bias_ptr, rows[:, None], SCALE, BIAS)
     if ACTIVATION == SWIGLU:
         up_scale, up_bias = output_terms(scale_ptr, bias_ptr, rows[:, None] + N, SCALE, BIAS)
@@ -99,8 +107,8 @@ def _matmul_kernel(
 
     total = tl.zeros((BLOCK_N, BLOCK_B), tl.float32)
     up_total = tl.zeros((BLOCK_N, BLOCK_B), tl.float32)
-    for start in range(0, K, BLOCK_K):
-        at = start + tl.arange(0, BLOCK_K)
+    for start in range(0, LENGTH, BLOCK_K):
+        at = first + start + tl.arange(0, BLOCK_K)
         present = (at[:, None] < K) & (sequences[None, :] < BATCH)
         x = tl.load(x_ptr + sequences[None, :] * K + at[:, None], mask=present, other=0.0)
         x = x.to(scale_ptr.dtype.element_ty)  # the model's dtype; without scales, this points at the weight
@@ -125,14 +133,27 @@ class Tiling(NamedTuple):
     stages: int
     lines: int  # of each row, fetched before the previous kernel ends
     sequences: int = 64  # at most
+    splits: int = 1  # of K, whose sums a second kernel adds up; never with SwiGLU
 
 
-def tiling(batch: int, n: int, k: int) -> Tiling:
-    """Many outputs want small programs, all resident at once. Few outputs want deep pipelines."""
-    if batch > 64:
+def tiling(batch: int, n: int, k: int, *, gated: bool = False) -> Tiling:
+    """Among the best of a sweep on an H100.
+
+    Many outputs want small programs, all resident at once. Few outputs want deep pipelines, or for many rows a split:
+    tiles small enough to fill the GPU would read the input too often.
+    """
+    if batch > 32 and not gated and 2048 <= n <= 2560 and k >= 2048:
+        if batch > 128:
+            return Tiling(128, 64, 8, 3 if batch > 256 else 4, 0, 128, splits=3)
+        return Tiling(64, 64, 4, 5, 4, 128, splits=3) if batch > 64 else Tiling(64, 128, 4, 4, 4, splits=3)
+    if batch > 128 and not gated:
         return Tiling(128, 64, 8, 3, 0, 128)
+    if batch > 64:
+        return Tiling(64, 64, 4, 3 if gated and batch <= 256 else 4, 4, 128)
+    if batch > 32 and n > 4096:
+        return Tiling(64, 64, 4, 4, 4) if gated else Tiling(64, 128, 4, 3, 4)
     if batch > 32:
-        return Tiling(64, 64, 4, 4, 4) if n > 4096 else Tiling(16, 128, 2, 5 if k > 4096 else 3, 8)
+        return Tiling(16, 128, 2, 5 if k > 4096 else 3, 8)
     if n > 2560:
         return Tiling(32, 128, 2, 4, 4)
     return Tiling(16, 256, 2, 3 if batch > 16 else 6 if k > 4096 else 4, 8)
@@ -165,27 +186,33 @@ def launch(
             BLOCK_K=triton.next_power_of_2(k),
             num_warps=4,
         )
-    tile = tiling(batch, n, k)
-    sequences = min(tile.sequences, max(16, triton.next_power_of_2(batch)))
+    tile = tiling(batch, n, k, gated=gated)
+    sequences, splits = min(tile.sequences, max(16, triton.next_power_of_2(batch))), tile.splits
     out = torch.empty((batch, n), dtype=torch.float32 if activation == "none" else half, device=x.device)
-    wrap_triton(_matmul_kernel)[(triton.cdiv(n, tile.rows) * triton.cdiv(batch, sequences),)](
+    parts = out if splits == 1 else out.new_empty((splits, batch * n), dtype=torch.float32)
+    bias_at, scale_at, residual_at = (weight if tensor is None else tensor for tensor in (bias, scale, residual))
+    ending = {"BIAS": bias is not None, "RESIDUAL": residual is not None, "ACTIVATION": activation_code(activation)}
+    wrap_triton(_matmul_kernel)[(triton.cdiv(n, tile.rows) * triton.cdiv(batch, sequences), splits)](
         x,
         weight,
-        *(weight if tensor is None else tensor for tensor in (bias, scale, residual)),
-        out,
+        bias_at,
+        scale_at,
+        residual_at,
+        parts,
         BATCH=batch,
         N=n,
         K=k,
-        BIAS=bias is not None,
         SCALE=scale is not None,
-        RESIDUAL=residual is not None,
-        ACTIVATION=activation_code(activation),
+        **(ending if splits == 1 else _BARE),
         OVERLAP=overlaps(x),
         LINES=tile.lines,
+        SPLITS=splits,
         BLOCK_B=sequences,
         BLOCK_N=tile.rows,
         BLOCK_K=tile.columns,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
+    if splits > 1:
+        add_segments(parts, bias_at, residual_at, out, splits, ending)
     return out

@@ -6,6 +6,8 @@ program for each segment and a last kernel. A product is three TF32 ones on the 
 low parts, which is about as exact as float32.
 """
 
+from collections.abc import Mapping
+
 import torch
 import triton
 import triton.language as tl
@@ -187,15 +189,34 @@ def _launch(
     wrap_triton(_split_kernel)[(m, _cdiv(k, block))](
         x, gain, shift, high, low, k, EPS=eps, NORM=normed, OVERLAP=overlaps(x), BLOCK_K=block
     )
-    blocks, parts, out = _cdiv(k, _TILE["BLOCK_K"]), x.new_empty(_SEGMENTS * _FEW), x.new_empty((m, n))
+    blocks, parts, out = _cdiv(k, _TILE["BLOCK_K"]), x.new_empty((_SEGMENTS, _FEW)), x.new_empty((m, n))
     steps = _cdiv(blocks, _SEGMENTS)
     kind = {"BIAS": bias is not None, "RESIDUAL": residual is not None, "ACTIVATION": activation_code(activation)}
-    kind |= {"OVERLAP": overlaps(x), "FEW": _FEW}
-    wrap_triton(_steady_kernel)[(_PROGRAMS,)](high, low, weight, *added, parts, out, m, n, k, steps, **kind, **_TILE)
-    wrap_triton(_segments_kernel)[(_FEW // 1024,)](
-        parts, *added, out, m, n, _cdiv(blocks, steps), **kind, SEGMENTS=_SEGMENTS, BLOCK=1024
+    wrap_triton(_steady_kernel)[(_PROGRAMS,)](
+        high, low, weight, *added, parts, out, m, n, k, steps, **kind, OVERLAP=overlaps(x), FEW=_FEW, **_TILE
     )
+    add_segments(parts, added[0], added[1], out, _cdiv(blocks, steps), kind)
     return out
+
+
+def add_segments(
+    parts: Tensor, bias: Tensor, residual: Tensor, out: Tensor, segments: int, ending: Mapping[str, int]
+) -> None:
+    """Finish a product from the sums of its first `segments` parts. It does nothing if `out` is larger than a part."""
+    most, size = parts.shape[0], parts.shape[1]
+    wrap_triton(_segments_kernel)[(_cdiv(size, 1024),)](
+        parts,
+        bias,
+        residual,
+        out,
+        *out.shape,
+        segments,
+        **ending,
+        OVERLAP=overlaps(out),
+        FEW=size,
+        SEGMENTS=most,
+        BLOCK=1024,
+    )
 
 
 def _cdiv(size: int, block: int) -> int:

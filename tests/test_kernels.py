@@ -10,7 +10,7 @@ from framekiln.artifacts import controls as layout
 from framekiln.kernels import attention, matvec, sampling
 
 pytest.importorskip("triton")
-from framekiln.kernels import attention_triton, matmul_triton, matvec_triton, sampling_triton
+from framekiln.kernels import attention_triton, matmul_triton, matvec_triton, sampling_triton, steady_triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SAMPLERS = pytest.mark.parametrize("sample", [sampling.sample, sampling_triton.sample], ids=["definition", "triton"])
@@ -27,7 +27,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def interpreted(monkeypatch):
     if DEVICE == "cpu":  # torch 2.11 refuses to wrap an interpreted kernel
-        for module in (attention_triton, matmul_triton, matvec_triton, sampling_triton):
+        for module in (attention_triton, matmul_triton, matvec_triton, sampling_triton, steady_triton):
             monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
 
 
@@ -54,6 +54,9 @@ def random(*shape, dtype=torch.float32, scale=1.0):
         (33, 100, 600, None, True, True, "none", torch.float16),
         (64, 70, 1536, "layer", True, False, "gelu_tanh", torch.float16),
         (200, 70, 100, "rms", False, True, "swiglu", torch.float16),
+        # These split K.
+        (33, 2050, 2100, None, True, True, "none", torch.float16),
+        (130, 2048, 2048, "rms", True, False, "gelu_tanh", torch.float16),
     ],
 )
 def test_matvec(rows, n, k, norm, bias, residual, activation, dtype, quantised):
