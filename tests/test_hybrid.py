@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from hybrid_models import EDGEROCK, QWEN, outcome
+from hybrid_models import EDGEROCK, QWEN, eager, outcome
 from support import assert_replays_equal, assert_within, edited_checkpoint, keys_of, teacher_forced
 
 import framekiln
@@ -154,8 +154,11 @@ def test_replays_equal_direct_calls(built, family):
 
 @pytest.mark.gpu
 def test_half_precision_state_and_int8(tmp_path):
-    options = {"dtype": "float16", "state_dtype": "bfloat16", "quantize": "int8", "batch": 70, "context": 64}
-    bundle = framekiln.build(QWEN.checkpoint, tmp_path / "half", device="cuda", **options)
-    case = QWEN.cases["greedy"][0]
-    found = framekiln.load(bundle).generate(QWEN.data[case["input"]], temperature=0, max_tokens=1)
-    assert found.tokens.tolist() == QWEN.expected(case)[0][:1]
+    """int8 weights swap the fixture's two likeliest tokens, so the reference is the eager int8 model on a CPU."""
+    options = {"dtype": "float16", "state_dtype": "bfloat16", "quantize": "int8", "context": 64}
+    bundle = framekiln.build(QWEN.checkpoint, tmp_path / "half", device="cuda", batch=70, **options)
+    found, wanted = (
+        model.generate(QWEN.data[QWEN.cases["greedy"][0]["input"]], temperature=0, max_tokens=1).tokens.tolist()
+        for model in (framekiln.load(bundle), eager(QWEN.checkpoint, tmp_path, **options))
+    )
+    assert found == wanted
