@@ -1,5 +1,6 @@
 """What a back end gives the build. `runtime.backends` has the side that runs its artifacts."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -25,6 +26,9 @@ class Backend(Protocol):
 
     def toolchain(self, device: torch.device) -> dict[str, str]:
         """What, besides a program and its target, decides the code. Refuses a machine that cannot build."""
+
+    def sources(self, device: torch.device) -> list[Callable[..., object]]:
+        """The functions whose code, with a program's own, decides its compiled form."""
 
     def overlapping(self, device: torch.device) -> tuple[str, ...]:
         """The kernels of this target's code that wait for the previous one themselves."""

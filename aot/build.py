@@ -15,7 +15,7 @@ from .. import __version__
 from ..artifacts.atomic import new_folder
 from ..artifacts.bundle import Bundle, check_replaceable
 from ..artifacts.errors import Error, check_count
-from ..artifacts.manifest import Build, Manifest, Pins, Plan, Target
+from ..artifacts.manifest import FORMAT, Build, Manifest, Pins, Plan, Target
 from ..artifacts.target import resolve_device, this_machine
 from ..recipes.families import Prepared, prepare
 from . import machine
@@ -130,7 +130,8 @@ def _extend(order: Order, report: Progress, jobs: int | None) -> None:
         assembly = Assembly(root, report)
         assembly.copy(bundle, old.files)
         obtain(_tasks(old.plan, placed), root, report, jobs)
-        manifest = structs.replace(old, framekiln=__version__, builds=kept + _chosen(assembly, old, placed, report))
+        builds = kept + _chosen(assembly, old, placed, report)
+        manifest = structs.replace(old, format=FORMAT, framekiln=__version__, builds=builds)
         assembly.finish(manifest, dict(enumerate(placed, start=len(kept))), recorded=recorded.values())
 
 

@@ -12,12 +12,15 @@ from msgspec import structs
 from ..artifacts.controls import check_pins
 from ..artifacts.errors import Error
 from ..artifacts.keys import Facts, artifact_key, facts_of, key_facts
-from ..artifacts.manifest import Artifact, Build, Pins, Plan
+from ..artifacts.manifest import Artifact, Build, Pins, Plan, Program
 from ..artifacts.store import Store
 from ..artifacts.target import ANY_CPU, this_machine
+from ..kernels.ops import Ops
+from ..recipes.programs import definition_of, ops_used
 from ..runtime import backends as running
 from .backends import BACKENDS, DEFAULT
 from .pool import compile_all
+from .sources import source_digest
 from .worker import Job
 
 Progress = Callable[[str], None]
@@ -50,12 +53,20 @@ def plan_build(
     target = this_machine(device) if native or any(BACKENDS[name].NATIVE for name in names) else ANY_CPU
     toolchains, artifacts = {name: BACKENDS[name].toolchain(device) for name in dict.fromkeys(names)}, []
     for name, (program, batch, pinned) in zip(names, forms, strict=True):
-        key = artifact_key(key_facts(plan.programs[program], batch, pinned, target, toolchains[name]))
+        sources = _sources(plan.programs[program], name, device)
+        toolchain = toolchains[name] | {"sources": sources}
+        key = artifact_key(key_facts(plan.programs[program], batch, pinned, target, toolchain))
         file = f"programs/{program}-{key[:16]}{BACKENDS[name].SUFFIX}"
-        artifacts.append(Artifact(program, batch, name, key, file, pinned))
+        artifacts.append(Artifact(program, batch, name, key, file, pinned, sources=sources))
     versions = {name: running.BACKENDS[name].version() for name in toolchains}
     overlapping = tuple(kernel for name in toolchains for kernel in BACKENDS[name].overlapping(device))
     return Build(target, batches, sampling, versions, toolchains, artifacts, overlapping)
+
+
+def _sources(program: Program, backend: str, device: torch.device) -> str:
+    """The digest of the program's definition, of the back end, and of its forms of the operators that are called."""
+    roots = [Program, type(definition_of(program)), *BACKENDS[backend].sources(device)]
+    return source_digest(roots, unused_ops=set(Ops._fields) - ops_used(program))
 
 
 def with_artifacts(builds: Sequence[Build], artifacts: list[Artifact]) -> Build:

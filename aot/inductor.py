@@ -3,7 +3,7 @@
 import os
 import platform
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import metadata
@@ -15,9 +15,9 @@ import torch
 
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Program
-from ..kernels.ops import for_inductor
+from ..kernels.ops import cuda_ops, for_inductor
 from ..recipes.programs import definition_of, function
-from .export import export, traced_sources
+from .export import export
 
 NAME = "inductor"
 SUFFIX = ".pt2"
@@ -39,8 +39,7 @@ def takes(program: Program) -> bool:
 
 
 def toolchain(device: torch.device) -> dict[str, str]:
-    sources = traced_sources("aot/inductor.py", "kernels/cpu.py", "kernels/*_triton.py")
-    found = {"backend": NAME, "sources": sources, "c++": _compiler_version()}
+    found = {"backend": NAME, "c++": _compiler_version()}
     found["libc"] = " ".join(platform.libc_ver())
     if device.type == "cpu":
         found["vectors"] = torch.backends.cpu.get_cpu_capability()  # which ATEN_CPU_CAPABILITY can lower
@@ -53,12 +52,17 @@ def toolchain(device: torch.device) -> dict[str, str]:
     return found
 
 
+def sources(device: torch.device) -> list[Callable[..., object]]:
+    return [compile_program, for_inductor(device.type)]
+
+
 def overlapping(device: torch.device) -> tuple[str, ...]:
     if device.type != "cuda":
         return ()
     from ..kernels import overlap_triton
 
-    return overlap_triton.KERNELS if overlap_triton.supported(device) else ()
+    cuda_ops()  # imports every kernel, and each that may overlap registers itself
+    return overlap_triton.registered() if overlap_triton.supported(device) else ()
 
 
 def environment(device_type: str) -> dict[str, str]:
@@ -82,7 +86,7 @@ def compile_program(program: Program, batch: int | None, device: torch.device, o
     with ExitStack() as patches:
         for patch in (assembly_writes_nothing, baseline_processor) if device.type == "cuda" else (_whole_vector_moves,):
             patches.enter_context(patch())
-        exported = export(program, batch, function(program, for_inductor(device.type)), device)
+        exported = export(program, batch, function(program, for_inductor(device.type)()), device)
         aoti_compile_and_package(exported, package_path=str(output), inductor_configs=options)
 
 

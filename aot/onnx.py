@@ -1,5 +1,6 @@
 """The ONNX back end: standard files for the CPU, made with no compiler."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -27,7 +28,11 @@ def takes(program: Program) -> bool:
 
 def toolchain(device: torch.device) -> dict[str, str]:
     running.version()  # the build's own checks need it
-    return {"backend": NAME, **exporter("aot/onnx.py")}
+    return {"backend": NAME, **exporter()}
+
+
+def sources(device: torch.device) -> list[Callable[..., object]]:
+    return [compile_program]
 
 
 def overlapping(device: torch.device) -> tuple[str, ...]:

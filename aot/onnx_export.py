@@ -8,23 +8,18 @@ import torch
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Program
 from ..runtime.portable import OPSET, output_names
-from .portable import export_portable, portable_sources
+from .portable import export_portable
 
 
-def exporter(backend_file: str) -> dict[str, str]:
+def exporter() -> dict[str, str]:
     """The part of a toolchain that writes the models."""
-    sources = portable_sources(backend_file, "aot/onnx_export.py")
     try:
-        return {
-            "sources": sources,
-            "exporter": f"torch {torch.__version__}",
-            "onnxscript": metadata.version("onnxscript"),
-        }
+        return {"exporter": f"torch {torch.__version__}", "onnxscript": metadata.version("onnxscript")}
     except metadata.PackageNotFoundError as error:
         raise Error("Exporting to ONNX needs onnxscript. Install framekiln's `build` extra.") from error
 
 
-def to_onnx(program: Program, batch: int | None, *, whole_caches: bool = False, engine: bool = False) -> bytes:
+def to_onnx(program: Program, batch: int | None, *, engine: bool = False) -> bytes:
     """The weights are inputs like any other. Inputs that the model has no use for are left out."""
     from onnxscript import opset20
 
@@ -32,7 +27,7 @@ def to_onnx(program: Program, batch: int | None, *, whole_caches: bool = False, 
         return opset20.Mod(values, divisor)
 
     converted = torch.onnx.export(
-        export_portable(program, batch, whole_caches=whole_caches, engine=engine),
+        export_portable(program, batch, engine=engine),
         input_names=list(program.inputs),
         output_names=output_names(program),
         opset_version=OPSET,

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..artifacts.manifest import BATCH, Program
 from ..runtime.tensorrt import is_rtx, library, logger, version
 from . import torch_tensorrt
 from .onnx_export import exporter, to_onnx
-from .portable import export_portable, portable_sources
+from .portable import export_portable
 from .torch_tensorrt import ROUTE, Ranges
 
 NAME = "tensorrt"
@@ -39,9 +40,8 @@ def takes(program: Program) -> bool:
 def toolchain(device: torch.device) -> dict[str, str]:
     found = {"backend": NAME, "tensorrt": version(), "route": route(device)}
     if found["route"] == "onnx":
-        return found | exporter("aot/tensorrt.py")
-    sources = portable_sources("aot/tensorrt.py", "aot/torch_tensorrt.py")
-    return found | {"sources": sources, "exporter": f"torch-tensorrt {torch_tensorrt.installed()}"}
+        return found | exporter()
+    return found | {"exporter": f"torch-tensorrt {torch_tensorrt.installed()}"}
 
 
 def route(device: torch.device) -> str:
@@ -54,6 +54,10 @@ def route(device: torch.device) -> str:
     return chosen
 
 
+def sources(device: torch.device) -> list[Callable[..., object]]:
+    return [compile_program]
+
+
 def overlapping(device: torch.device) -> tuple[str, ...]:
     return ()
 
@@ -64,9 +68,9 @@ def environment(device_type: str) -> dict[str, str]:
 
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
     if route(device) == "onnx":
-        output.write_bytes(build_engine(to_onnx(program, batch, whole_caches=True, engine=True), program, batch))
+        output.write_bytes(build_engine(to_onnx(program, batch, engine=True), program, batch))
         return
-    exported, ranges = export_portable(program, batch, whole_caches=True, engine=True), _ranges(program, batch)
+    exported, ranges = export_portable(program, batch, engine=True), _ranges(program, batch)
     builder, network, _constants = torch_tensorrt.to_network(exported, program, ranges)
     output.write_bytes(_build(builder, network, program, ranges))
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from . import migration
 from .atomic import surviving
 from .consistency import manifest_faults
 from .errors import Error
@@ -48,10 +49,12 @@ class Bundle:
         try:
             document = json.loads((root / MANIFEST).read_bytes())  # takes a BOM too
             version = msgspec.convert(document, _Header).format
-            if version != FORMAT:
+            if not 1 <= version <= FORMAT:
                 cure = "Upgrade framekiln." if version > FORMAT else CURE
-                raise Error(f"{path} has bundle format {version}; this framekiln reads {FORMAT}. {cure}")
+                raise Error(f"{path} has bundle format {version}; this framekiln reads 1 to {FORMAT}. {cure}")
             edited = document.pop("checksum", None) != _checksum(document)
+            if version == 1:
+                _migrate(document)
             manifest = msgspec.convert(document, Manifest)
             msgspec.json.encode(manifest)  # fails on half a surrogate pair, which JSON can spell and UTF-8 cannot
             if fault := next(manifest_faults(manifest), None):
@@ -97,6 +100,13 @@ class Bundle:
         return path
 
 
+def _migrate(document: dict[str, Any]) -> None:
+    try:
+        migration.from_format_1(document)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"it is not in format 1 ({error!r})") from error
+
+
 def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
     """Describe a bundle from its manifest. No native code loads, so this works on any machine."""
     opened = Bundle.open(bundle)
@@ -115,7 +125,7 @@ def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
         "unused_tensors": plan.unused,
         "context": plan.decoder.context,
         "defaults": plan.defaults,
-        "codec": plan.codec,
+        "codec": plan.codec and msgspec.structs.replace(plan.codec, window=plan.codec.window or plan.codec.reach),
         "builds": [msgspec.structs.asdict(build) for build in manifest.builds],
         "files": manifest.files,
     }

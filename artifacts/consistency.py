@@ -50,7 +50,7 @@ def plan_faults(plan: Plan) -> Iterator[str]:
         needed = ["masked.pass", "masked.fill", "masked.redraw", *["codec.decode"] * bool(plan.codec)]
         if not (plan.decoder.frames and plan.prompt):
             yield "a masked decoder needs frames and a prompt"
-        if plan.codec and not (plan.codec.encoder and 2 * plan.codec.window < plan.codec.max_chunk):
+        if plan.codec and not (plan.codec.encoder and 2 * plan.codec.reach < plan.codec.max_chunk):
             yield "a masked decoder's codec needs an encoder, and a max_chunk of more than two windows"
     elif plan.codec:
         rounds = range(min(plan.codec.codebooks, len(plan.routines)))

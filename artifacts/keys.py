@@ -1,8 +1,7 @@
 """An artifact's key: a hash of everything that changes its code, and of nothing else."""
 
-import ast
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -34,8 +33,8 @@ def key_facts(
 
 
 def facts_of(plan: Plan, build: Build, artifact: Artifact) -> Facts:
-    program, toolchain = plan.programs[artifact.program], build.toolchains[artifact.backend]
-    return key_facts(program, artifact.batch, artifact.pinned, build.target, toolchain)
+    toolchain = build.toolchains[artifact.backend] | {"sources": artifact.sources}
+    return key_facts(plan.programs[artifact.program], artifact.batch, artifact.pinned, build.target, toolchain)
 
 
 def artifact_key(facts: Facts) -> str:
@@ -54,18 +53,6 @@ def differences(old: Facts, new: Facts) -> list[str]:
 
 def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
-
-
-def source_digest(files: Iterable[Path]) -> str:
-    """Hash Python files by their syntax, so that comments, docstrings, layout and location do not count."""
-    digest = hashlib.sha256()
-    for file in files:
-        tree = ast.parse(file.read_bytes())
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-                del node.body[0]
-        digest.update(ast.unparse(tree).encode())
-    return digest.hexdigest()
 
 
 def file_digest(path: Path) -> str:

@@ -36,12 +36,17 @@ def mix(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     return weights * v if isinstance(v.shape[2], int) and v.shape[2] == 1 else weights @ v
 
 
+def inlined(x: Tensor) -> Tensor:
+    """`stored` where there is no compiler to tell."""
+    return x
+
+
 class Forms(NamedTuple):
     """Steps that a back end may spell its own way, without changing what they compute."""
 
     gather: Callable[[Tensor, Tensor, int], Tensor] = gather
     mix: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = mix
-    stored: Callable[[Tensor], Tensor] = lambda x: x
+    stored: Callable[[Tensor], Tensor] = inlined
     write: Callable[[Tensor, Index, Tensor], object] = Tensor.index_put_
 
 

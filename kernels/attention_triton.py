@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 
 
 @triton.jit
@@ -62,6 +62,7 @@ def _cache_tiles(
     return keys, tl.load(values_ptr + offsets, mask=present, other=0.0, cache_modifier=".cg")
 
 
+@overlapping
 @triton.jit
 def _attend_kernel(
     qkv_ptr: tl.tensor,
@@ -133,6 +134,7 @@ def _attend_kernel(
         tl.store(part_ptr + SIZE + 1, mass)
 
 
+@overlapping
 @triton.jit
 def _merge_kernel(
     parts_ptr: tl.tensor,

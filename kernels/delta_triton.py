@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from .delta import UNIT_EPS
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 from .state_triton import product_input, seat
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
@@ -43,6 +43,7 @@ def _convolved(new: tl.tensor, history: tl.tensor, tap: tl.tensor) -> tl.tensor:
     return y * tl.sigmoid(y)
 
 
+@overlapping
 @triton.jit
 def _delta_kernel(
     projected_ptr: tl.tensor,

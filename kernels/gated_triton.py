@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from .attention_triton import _merge_kernel
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 from .state_triton import product_input, seat
 
 
@@ -99,6 +99,7 @@ def store_heads(
         tl.store(parts_ptr + SIZE + 1, mass, mask=own < SHARED)
 
 
+@overlapping
 @triton.jit
 def _gated_kernel(
     projected_ptr: tl.tensor,

@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 from .steady_triton import add_segments
 
 _BARE = {"BIAS": False, "RESIDUAL": False, "ACTIVATION": activation_code("none")}
 
 
+@overlapping
 @triton.jit
 def _norm_kernel(
     x_ptr: tl.tensor,
@@ -61,6 +62,7 @@ def _tile_product(
     return tl.dot(tile.to(x.dtype), x, total)
 
 
+@overlapping
 @triton.jit
 def _matmul_kernel(
     x_ptr: tl.tensor,

@@ -13,7 +13,7 @@ from torch.library import triton_op, wrap_triton
 
 from . import matmul_triton
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms, to_float
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 
 
 @triton.jit
@@ -94,6 +94,7 @@ def _finish(
     return result
 
 
+@overlapping
 @triton.jit
 def _matvec_kernel(
     x_ptr: tl.tensor,

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from .gated_triton import inverse_rms, launch, rotation, store_heads, sweep, with_partners
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 from .state_triton import seat
 
 
+@overlapping
 @triton.jit
 def _bank_read_kernel(
     projected_ptr: tl.tensor,
@@ -110,6 +111,7 @@ def _commit(
         kept += tl.sum(stays.to(tl.int32))
 
 
+@overlapping
 @triton.jit
 def _bank_write_kernel(
     projected_ptr: tl.tensor,

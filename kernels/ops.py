@@ -1,4 +1,7 @@
-"""The operators that programs are written in, and which implementation each target uses."""
+"""The operators that programs are written in, and which implementation each target uses.
+
+Each table names every entry by keyword: a program's key then covers the entries that it calls, and no others.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from . import cpu
-from .attention import Forms, attend
+from .attention import Forms, attend, inlined
 from .delta import delta
 from .gated import attend_gated
 from .matvec import matvec
@@ -19,66 +22,100 @@ from .sampling import sample
 class Ops(NamedTuple):
     matvec: Callable[..., Tensor]  # one row a sequence
     matmul: Callable[..., Tensor]  # the same function, for many rows
-    attend_one: Callable[..., Tensor]  # `attend` for one new row a sequence, with no window
+    matmul_invariant: Callable[..., Tensor]  # for float32 weights; a row's result does not depend on the other rows
+    matmul_packed: Callable[..., Tensor]  # likewise, for hundreds of rows in the model's dtype
     attend: Callable[..., Tensor]
+    attend_one: Callable[..., Tensor]  # `attend` for one new row a sequence, with no window
+    attend_window: Callable[..., Tensor]  # `attend` with a window
+    attend_packed: Callable[..., Tensor]
     sample: Callable[..., tuple[Tensor, ...]]
-    steady_matmul: Callable[..., Tensor] = matvec  # for float32 weights, and rows of any mix of streams
-    attend_window: Callable[..., Tensor] | None = None  # `attend` with a window, if that has a form of its own
-    matmul_packed: Callable[..., Tensor] = matvec  # for many rows, each of which must not depend on the others
-    attend_packed: Callable[..., Tensor] = attend_packed
-    stored: Callable[[Tensor], Tensor] = lambda x: x  # computed once, and not inlined into a loop that reads it often
-    delta_rows: Callable[..., Tensor] = delta
+    stored: Callable[[Tensor], Tensor]  # computed once, and not inlined into a loop that reads it often
+    write: Callable[[Tensor, tuple[Tensor, Tensor, Tensor], Tensor], object]  # rows into a slot's state
+    delta_rows: Callable[..., Tensor]
     # `delta`, `attend_gated` and `recall`, for one new row a sequence
-    delta_one: Callable[..., Tensor] = delta
-    gated_one: Callable[..., Tensor] = attend_gated
-    recall_one: Callable[..., Tensor] = recall
+    delta_one: Callable[..., Tensor]
+    gated_one: Callable[..., Tensor]
+    recall_one: Callable[..., Tensor]
 
 
-DEFINITIONS = Ops(matvec, matvec, attend, attend, sample)
+DEFINITIONS = Ops(
+    matvec=matvec,
+    matmul=matvec,
+    matmul_invariant=matvec,
+    matmul_packed=matvec,
+    attend=attend,
+    attend_one=attend,
+    attend_window=attend,
+    attend_packed=attend_packed,
+    sample=sample,
+    stored=inlined,
+    write=Tensor.index_put_,
+    delta_rows=delta,
+    delta_one=delta,
+    gated_one=attend_gated,
+    recall_one=recall,
+)
 
 
-def for_inductor(device_type: str) -> Ops:
-    """The forms that compile to the fastest code."""
-    if device_type == "cuda":
-        from . import (
-            attention_triton,
-            delta_rows_triton,
-            delta_triton,
-            gated_triton,
-            matvec_triton,
-            memory_triton,
-            packed_triton,
-            rows_triton,
-            sampling_triton,
-            steady_triton,
-            window_triton,
-        )
+def for_inductor(device_type: str) -> Callable[[], Ops]:
+    """The table of the forms that compile to the fastest code on this kind of device."""
+    return cuda_ops if device_type == "cuda" else cpu_ops
 
-        return Ops(
-            matvec_triton.matvec,
-            matvec,
-            attention_triton.attend_one,
-            attend,
-            sampling_triton.sample,
-            steady_matmul=steady_triton.matmul,
-            attend_window=window_triton.attend_window,
-            matmul_packed=rows_triton.matmul,
-            attend_packed=packed_triton.attend_packed,
-            stored=cpu.stored,
-            delta_rows=delta_rows_triton.delta_rows,
-            delta_one=delta_triton.delta_one,
-            gated_one=gated_triton.gated_one,
-            recall_one=memory_triton.recall_one,
-        )
-    attend_one = partial(attend, forms=Forms(cpu.gather, cpu.mix_few, cpu.stored))
+
+def cuda_ops() -> Ops:
+    from . import (
+        attention_triton,
+        delta_rows_triton,
+        delta_triton,
+        gated_triton,
+        matvec_triton,
+        memory_triton,
+        packed_triton,
+        rows_triton,
+        sampling_triton,
+        steady_triton,
+        window_triton,
+    )
+
     return Ops(
-        partial(matvec, product=cpu.few_rows),
-        partial(matvec, product=cpu.many_rows),
-        attend_one,
-        partial(attend, forms=Forms(cpu.gather, cpu.mix_many, cpu.stored)),
-        sample,
-        steady_matmul=partial(matvec, product=cpu.many_rows),
-        matmul_packed=partial(matvec, product=cpu.many_rows),
+        matvec=matvec_triton.matvec,
+        matmul=matvec,
+        matmul_invariant=steady_triton.matmul,
+        matmul_packed=rows_triton.matmul,
+        attend=attend,
+        attend_one=attention_triton.attend_one,
+        attend_window=window_triton.attend_window,
+        attend_packed=packed_triton.attend_packed,
+        sample=sampling_triton.sample,
         stored=cpu.stored,
-        gated_one=partial(attend_gated, whole=attend_one),
+        write=Tensor.index_put_,
+        delta_rows=delta_rows_triton.delta_rows,
+        delta_one=delta_triton.delta_one,
+        gated_one=gated_triton.gated_one,
+        recall_one=memory_triton.recall_one,
+    )
+
+
+_cpu_matmul = partial(matvec, product=cpu.many_rows)
+_cpu_attend = partial(attend, forms=Forms(cpu.gather, cpu.mix_many, cpu.stored))
+_cpu_attend_one = partial(attend, forms=Forms(cpu.gather, cpu.mix_few, cpu.stored))
+
+
+def cpu_ops() -> Ops:
+    return Ops(
+        matvec=partial(matvec, product=cpu.few_rows),
+        matmul=_cpu_matmul,
+        matmul_invariant=_cpu_matmul,
+        matmul_packed=_cpu_matmul,
+        attend=_cpu_attend,
+        attend_one=_cpu_attend_one,
+        attend_window=_cpu_attend,
+        attend_packed=attend_packed,
+        sample=sample,
+        stored=cpu.stored,
+        write=Tensor.index_put_,
+        delta_rows=delta,
+        delta_one=delta,
+        gated_one=partial(attend_gated, whole=_cpu_attend_one),
+        recall_one=recall,
     )

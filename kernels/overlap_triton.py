@@ -1,6 +1,6 @@
 """Programmatic dependent launch: a kernel starts while the one before it ends, and fetches its weights meanwhile.
 
-`runtime.overlap` asks for this on the graph edges between the kernels named here. Every program of such a kernel must
+`runtime.overlap` asks for this on the graph edges between kernels marked `overlapping`. Every program of one must
 call `wait_for_previous`. Before the call it may not write at all, and may read only what the previous kernel does not
 write, past the L1 cache unless it never changes. Launched in the ordinary way, the call returns at once.
 """
@@ -10,24 +10,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-KERNELS = (
-    "_attend_kernel",
-    "_bank_read_kernel",
-    "_bank_write_kernel",
-    "_delta_kernel",
-    "_gated_kernel",
-    "_matmul_kernel",
-    "_matvec_kernel",
-    "_merge_kernel",
-    "_norm_kernel",
-    "_sample_kernel",
-    "_score_kernel",
-    "_ring_attend_kernel",
-    "_ring_write_kernel",
-    "_segments_kernel",
-    "_split_kernel",
-    "_steady_kernel",
-)
+_REGISTERED: set[str] = set()
+
+
+def overlapping(kernel: triton.JITFunction) -> triton.JITFunction:
+    """Decorates a kernel that may start early. One that would not wait for its inputs is refused."""
+    if "wait_for_previous" not in kernel.fn.__code__.co_names:
+        raise TypeError(f"{kernel.fn.__name__} cannot overlap: it never calls wait_for_previous")
+    _REGISTERED.add(kernel.fn.__name__)
+    return kernel
+
+
+def registered() -> tuple[str, ...]:
+    """The names of the overlapping kernels that have been imported."""
+    return tuple(sorted(_REGISTERED))
 
 
 def supported(device: torch.device) -> bool:

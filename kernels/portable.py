@@ -8,46 +8,74 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import attention, sampling
+from .delta import delta
+from .gated import attend_gated
 from .matvec import ACTIVATIONS, matvec, normalise
+from .memory import recall
 from .ops import Ops
+from .packed import attend_packed
 
 
 class DeferredWrites:
-    """Attention that leaves its caches alone, and notes what its caller must write into them. One serves one trace."""
+    """Leaves a program's state alone, and notes what its caller must write into it. One serves one trace."""
 
     def __init__(self) -> None:
-        self._writes: dict[Tensor, tuple[attention.Index, Tensor]] = {}
+        self.noted: dict[Tensor, tuple[attention.Index, Tensor]] = {}
 
-    def ops(self, *, whole_caches: bool = False, engine: bool = False) -> Ops:
-        """With `whole_caches` a step ignores `span`, so its shapes never change. `engine` picks TensorRT's forms."""
-        forms = attention.Forms(gather=self._gather, write=self._write)
-        attend = partial(attention.attend, forms=forms._replace(mix=_mix_by_sums) if engine else forms)
-
-        def attend_whole(qkv: Tensor, keys: Tensor, *rest: Any, span: int) -> Tensor:
-            return attend(qkv, keys, *rest, span=keys.shape[2])
-
-        product = _matvec_rounding_bias if engine else matvec
-        return Ops(product, product, attend_whole if whole_caches else attend, attend, _sample)
+    def write(self, state: Tensor, index: attention.Index, new: Tensor) -> None:
+        self.noted[state] = (index, new)
 
     def outputs(self) -> list[Tensor]:
-        """Each cache's new rows [n, size], then where they go [n] in a cache viewed as rows of that size."""
-        if not self._writes:
+        """Each state's new rows [n, size], then where they go [n] in a state viewed as rows of that size."""
+        if not self.noted:
             return []
-        cache, ((slots, heads, entries), _) = next(iter(self._writes.items()))
-        at = (slots * cache.shape[1] + heads) * cache.shape[2] + entries
-        return [*(new.flatten(0, 2) for _, new in self._writes.values()), at.flatten()]
+        state, ((slots, heads, entries), _) = next(iter(self.noted.items()))
+        at = (slots * state.shape[1] + heads) * state.shape[2] + entries
+        return [*(new.flatten(0, 2) for _, new in self.noted.values()), at.flatten()]
 
-    def _write(self, cache: Tensor, index: attention.Index, new: Tensor) -> None:
-        self._writes[cache] = (index, new)
 
-    def _gather(self, cache: Tensor, slots: Tensor, span: int) -> Tensor:
-        (_, _, entries), new = self._writes[cache]
-        old, new = attention.gather(cache, slots, span), new.float().transpose(1, 2)
-        if isinstance(new.shape[2], int) and new.shape[2] == 1:
-            # A step. What lies beyond it may be NaN, which fused attention would not keep out.
-            held, entry = torch.arange(span, device=old.device)[:, None], entries[:, None]
-            return torch.where(held < entry, old, new)
-        return old.scatter(2, entries[:, None].expand(new.shape), new)
+def portable_ops(writes: DeferredWrites, *, engine: bool = False) -> Ops:
+    """`engine` picks TensorRT's forms. The recurrent operators write in place, so no such back end takes them."""
+    return Ops(
+        matvec=_matvec_rounding_bias if engine else matvec,
+        matmul=_matvec_rounding_bias if engine else matvec,
+        matmul_invariant=matvec,
+        matmul_packed=matvec,
+        attend=partial(_attend, writes, engine),
+        attend_one=partial(_attend_whole if engine else _attend, writes, engine),
+        attend_window=partial(_attend, writes, engine),
+        attend_packed=attend_packed,
+        sample=_sample,
+        stored=attention.inlined,
+        write=writes.write,
+        delta_rows=delta,
+        delta_one=delta,
+        gated_one=attend_gated,
+        recall_one=recall,
+    )
+
+
+def _attend(writes: DeferredWrites, engine: bool, *arguments: Any, **reach: Any) -> Tensor:
+    mix = _mix_by_sums if engine else attention.mix
+    forms = attention.Forms(gather=partial(_gather, writes), mix=mix, write=writes.write)
+    return attention.attend(*arguments, **reach, forms=forms)
+
+
+def _attend_whole(writes: DeferredWrites, engine: bool, qkv: Tensor, keys: Tensor, *rest: Any, span: int) -> Tensor:
+    """A step that ignores `span`, so that its shapes never change."""
+    return _attend(writes, engine, qkv, keys, *rest, span=keys.shape[2])
+
+
+def _gather(writes: DeferredWrites, cache: Tensor, slots: Tensor, span: int) -> Tensor:
+    """The cache's entries as they will be once the noted rows are written."""
+    (_, _, entries), new = writes.noted[cache]
+    old = attention.gather(cache, slots, span)
+    new = new.float().transpose(1, 2)
+    if isinstance(new.shape[2], int) and new.shape[2] == 1:
+        # A step. What lies beyond it may be NaN, which fused attention would not keep out.
+        held = torch.arange(span, device=old.device)[:, None]
+        return torch.where(held < entries[:, None], old, new)
+    return old.scatter(2, entries[:, None].expand(new.shape), new)
 
 
 def _mix_by_sums(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.library import triton_op, wrap_triton
 
 from ..artifacts import controls as layout
 from .bisection_triton import cut_top_k, draw_id
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 from .sampling import MIN_TEMPERATURE
 
 _RANKED = tl.constexpr(layout.RANKED)
@@ -88,6 +88,7 @@ def _scores(
     return tl.where(ids < limit, scores, -float("inf")), tl.min(tl.where(ids < limit, scores, float("inf")))
 
 
+@overlapping
 @triton.jit
 def _score_kernel(
     logits_ptr: tl.tensor,
@@ -155,6 +156,7 @@ def _draw_from_runs(
     return code
 
 
+@overlapping
 @triton.jit
 def _sample_kernel(
     logits_ptr: tl.tensor,

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from .epilogue_triton import activate, activation_code
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 
 _PROGRAMS = 264  # each takes tile after tile, so that the grid need not follow the sizes
 _SEGMENTS = 8
@@ -29,6 +29,7 @@ def _high(x: tl.tensor) -> tl.tensor:
     return (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
 
 
+@overlapping
 @triton.jit
 def _split_kernel(
     x_ptr: tl.tensor,
@@ -94,6 +95,7 @@ def _finish(
     tl.store(out_ptrs, total, mask=inside)
 
 
+@overlapping
 @triton.jit
 def _steady_kernel(
     high_ptr: tl.tensor,
@@ -143,6 +145,7 @@ def _steady_kernel(
             _finish(total + part, bias_ptrs, residual_ptr + at, out_ptr + at, inside, BIAS, RESIDUAL, ACTIVATION)
 
 
+@overlapping
 @triton.jit
 def _segments_kernel(
     parts_ptr: tl.tensor,

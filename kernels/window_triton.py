@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
-from .overlap_triton import overlaps, wait_for_previous
+from .overlap_triton import overlapping, overlaps, wait_for_previous
 
 _QUERIES, _ENTRIES = 16, 64  # a tile's
 
@@ -29,6 +29,7 @@ def _rotated(
     return own * tl.cos(angles) + tl.where(dims < SIZE // 2, -partner, partner) * tl.sin(angles)
 
 
+@overlapping
 @triton.jit
 def _ring_write_kernel(
     qkv_ptr: tl.tensor,
@@ -54,6 +55,7 @@ def _ring_write_kernel(
     tl.store(values_ptr + places, tl.load(k_ptr + HEADS * SIZE + dims, mask=inside), mask=inside)
 
 
+@overlapping
 @triton.jit
 def _ring_attend_kernel(
     qkv_ptr: tl.tensor,

@@ -121,7 +121,17 @@ def add_codec(model: Checkpoint, draft: Draft, codebooks: int, size: int, frame_
     fingerprint = "" if first.is_meta else hashlib.sha256(first.float().numpy().tobytes()).hexdigest()[:16]
     reach = _reach(config.acoustic_model_config.upsampling_ratios)
     return Codec(
-        codec.label, fingerprint, config.sample_rate, 1, hop, codebooks, size, _MAX_CHUNK, reach, encoder=encoder
+        codec.label,
+        fingerprint,
+        config.sample_rate,
+        1,
+        hop,
+        codebooks,
+        size,
+        _MAX_CHUNK,
+        kind="bidirectional",
+        reach=reach,
+        encoder=encoder,
     )
 
 

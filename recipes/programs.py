@@ -11,11 +11,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from ..artifacts.manifest import Program
+from ..artifacts.manifest import BATCH, Program
 from ..kernels.gated import attend_gated
 from ..kernels.matvec import normalise
 from ..kernels.memory import recall
-from ..kernels.ops import Ops
+from ..kernels.ops import DEFINITIONS, Ops
 
 Tensors = Mapping[str, Tensor]
 
@@ -98,11 +98,11 @@ class WindowBlock(Block):
     """The block of a codec stage. `positions` counts frames; `clock` is the stage's tokens a frame, and its window."""
 
     def product(self, ops: Ops) -> Callable[..., Tensor]:
-        return ops.steady_matmul
+        return ops.matmul_invariant
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
-        attend, (rate, window) = ops.attend_window or ops.attend, t["clock"].unbind()
-        return self._attend(attend, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
+        rate, window = t["clock"].unbind()
+        return self._attend(ops.attend_window, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
 
 
 @dataclass(frozen=True)
@@ -204,7 +204,7 @@ class Project(Definition):
     """A float32 affine map."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        return (ops.steady_matmul(t["x"], t["weight"], t["bias"]),)
+        return (ops.matmul_invariant(t["x"], t["weight"], t["bias"]),)
 
 
 @dataclass(frozen=True)
@@ -238,3 +238,26 @@ def function(program: Program, ops: Ops) -> Callable[[Sequence[Tensor]], tuple[T
     """The program as a function of its inputs in order."""
     definition = definition_of(program)
     return lambda inputs: definition(ops, dict(zip(program.inputs, inputs, strict=True)))
+
+
+def example_inputs(program: Program, batch: int | None, device: torch.device) -> list[Tensor]:
+    """Zeros for each input, with every dynamic dimension at its typical size."""
+    sizes = {name: dimension.typical for name, dimension in program.dimensions.items()} | {BATCH: batch or 1}
+    examples = []
+    for spec in program.inputs.values():
+        shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
+        examples.append(torch.zeros(shape, dtype=getattr(torch, spec.dtype), device=device))
+    return examples
+
+
+def ops_used(program: Program) -> set[str]:
+    """The names of the operators that a program calls, found by running it on tensors that have only shapes."""
+    used: set[str] = set()
+
+    def call(name: str, *arguments: object, **options: object) -> object:
+        used.add(name)
+        return getattr(DEFINITIONS, name)(*arguments, **options)
+
+    recording = Ops._make(partial(call, name) for name in Ops._fields)
+    function(program, recording)(example_inputs(program, None, torch.device("meta")))
+    return used

@@ -42,3 +42,11 @@ def test_kernels_survive_being_copied_into_one_file(file):
     assert kernels
     for kernel in kernels:
         flatten(kernel, {kernel.fn.__name__: kernel.fn})
+
+
+def test_only_a_kernel_that_waits_may_overlap():
+    from framekiln.kernels import delta_rows_triton, overlap_triton
+
+    with pytest.raises(TypeError, match="never calls wait_for_previous"):
+        overlap_triton.overlapping(delta_rows_triton._solve_kernel)
+    assert "_solve_kernel" not in overlap_triton.registered()

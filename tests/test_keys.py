@@ -1,12 +1,12 @@
 """What goes into a key, and the store that keeps programs by it."""
 
+import importlib
 import json
 import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -14,12 +14,13 @@ import torch
 from support import CODEC, NANO, contents, edited_checkpoint, keys_of
 
 import framekiln
-from framekiln.aot import compiling, export
+from framekiln.aot import compiling, sources
 from framekiln.aot.matrix import dry_run
 from framekiln.aot.order import Order
 from framekiln.artifacts.keys import artifact_key
 from framekiln.artifacts.store import Store
 from framekiln.artifacts.target import this_machine
+from framekiln.kernels.ops import Ops, cuda_ops
 
 PLAIN = NANO / "checkpoint-safetensors"
 BASE = {"codec": CODEC / "checkpoint", "device": "cpu", "context": 256}
@@ -109,23 +110,66 @@ def test_the_compiler_changes_every_key(base, tmp_path, monkeypatch):
     assert changed(base, planned()) == set(base)
 
 
+@pytest.fixture
+def edit(monkeypatch, tmp_path):
+    """`edit(module, change)` has keys read a changed copy of that module."""
+    copies = {}
+    source_file = sources.source_file
+    monkeypatch.setattr(sources, "source_file", lambda module: copies.get(module) or source_file(module))
+
+    def edit(module, change):
+        original = source_file(f"framekiln.{module}").read_text()
+        assert change(original) != original
+        copies[f"framekiln.{module}"] = tmp_path / f"{module}.py"
+        copies[f"framekiln.{module}"].write_text(change(original), newline="\r\n")
+
+    return edit
+
+
 @pytest.mark.parametrize(
-    ("file", "old", "new"),
+    ("module", "old", "new", "programs"),
     [
-        ("kernels/sampling.py", "MIN_TEMPERATURE = 1e-30", "MIN_TEMPERATURE = 1e-20"),
-        ("recipes/programs.py", ".float().sum(1)", ".float().mean(1)"),
-        ("aot/inductor.py", '"max_autotune": True', '"max_autotune": False'),
+        ("kernels.sampling", "MIN_TEMPERATURE = 1e-30", "MIN_TEMPERATURE = 1e-20", HEADS),
+        ("kernels.cpu", "math.gcd(weight.shape[0], 4)", "1", BLOCKS - {"backbone.prefill"} | HEADS),
+        ("kernels.delta", "UNIT_EPS = ", "UNIT_EPS = 2 * ", set()),
+        ("kernels.matvec_triton", "tl.sum(", "tl.max(", set()),
+        ("recipes.programs", ".float().sum(1)", ".float().mean(1)", {"embed", "codec.lookup"}),
+        ("aot.inductor", '"max_autotune": True', '"max_autotune": False', None),
     ],
 )
-def test_code_in_the_source_counts_and_comments_do_not(base, tmp_path, monkeypatch, file, old, new):
-    for package in ("aot", "artifacts", "kernels", "recipes"):
-        shutil.copytree(Path(framekiln.__file__).parent / package, tmp_path / package)
-    monkeypatch.setattr(export, "__file__", str(tmp_path / "aot" / "export.py"))
-    source = (tmp_path / file).read_text()
-    (tmp_path / file).write_text("# A remark.\n\n" + source.replace('"""', '"""Reworded. ', 1), newline="\r\n")
+def test_code_counts_for_the_programs_that_use_it_and_comments_do_not(base, edit, module, old, new, programs):
+    edit(module, lambda source: "# A remark.\n\n" + source.replace('"""', '"""Reworded. ', 1))
     assert planned() == base
-    (tmp_path / file).write_text(source.replace(old, new))
-    assert changed(base, planned()) == set(base)
+    edit(module, lambda source: source.replace(old, new))
+    assert changed(base, planned()) == (set(base) if programs is None else programs)
+
+
+def test_a_triton_helper_counts_for_the_operators_that_reach_it(edit):
+    def digests():
+        return {op: sources.source_digest([cuda_ops], set(Ops._fields) - {op}) for op in Ops._fields}
+
+    before = digests()
+    edit("kernels.epilogue_triton", lambda source: source.replace("0.044715", "0.045"))
+    assert changed(before, digests()) == {"matvec", "matmul_invariant", "matmul_packed"}
+
+
+def test_a_digest_follows_imports_wherever_the_code_lies(tmp_path, monkeypatch):
+    def digest(package, **files):
+        (tmp_path / package).mkdir()
+        for name, text in files.items():
+            (tmp_path / package / f"{name}.py").write_text(text)
+        importlib.invalidate_caches()
+        return sources.source_digest([importlib.import_module(f"{package}.root").run])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    run = "def run():\n    return gain()\n"
+    gain = "STEP = 2\ndef gain():\n    return STEP\n"
+    together = digest("together", root=gain + run)
+    assert digest("apart", root="from .far import gain\n" + run, far=gain + "OTHER = 1\n") == together
+    assert digest("edited", root="from .far import gain\n" + run, far=gain.replace("2", "3")) != together
+    assert digest("rebound", root="from .far import gain\n" + run, far=gain + "STEP += 1\n") != together
+    with pytest.raises(framekiln.Error, match="Import each name"):
+        digest("starred", root="from .far import *\n" + run, far=gain)
 
 
 def test_weights_paths_and_time_change_no_key(base, cpu_bundle, tmp_path, monkeypatch):

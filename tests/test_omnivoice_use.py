@@ -224,7 +224,7 @@ def test_the_released_shape():
     prepared = prepare("OmniVoice", Options(), random_weights=True, outline=True)
     plan, sizes = prepared.plan, {name: tensor.numel() for name, tensor in prepared.weights.items()}
     assert len(plan.routines["masked.pass"]) == 29 and not plan.state
-    assert (plan.codec.hop, plan.codec.window, plan.codec.codebooks) == (960, 10, 8)
+    assert (plan.codec.hop, plan.codec.reach, plan.codec.codebooks) == (960, 10, 8)
     assert round(sum(size for name, size in sizes.items() if name.startswith("codec.decoder")) / 1e5) == 202
 
 

@@ -46,9 +46,9 @@ class WindowCodec:
         codes = F.pad(codes, (0, spec.codebooks - codes.shape[1]), value=spec.codebook_size)
         pieces = [torch.empty(0, dtype=torch.float32)]
         while done < len(codes):
-            start = max(0, done - spec.window)
+            start = max(0, done - spec.reach)
             window = codes[start : start + spec.max_chunk]
-            stop = len(window) - spec.window * (start + len(window) < len(codes))
+            stop = len(window) - spec.reach * (start + len(window) < len(codes))
             self._codes[: len(window)].copy_(window)
             self._length.fill_(len(window))
             with exact_convolutions(self._executor.device):
