@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .aot.bench import bench
+    from .aot.bench.concurrency import bench_concurrency
+    from .aot.bench.stepwise import bench
     from .aot.build import build
     from .aot.diff import diff
-    from .aot.load_test import bench_concurrency
     from .aot.matrix import build_all
     from .aot.rebind import rebind
     from .aot.verify import verify
     from .artifacts.bundle import inspect
     from .artifacts.errors import Error
     from .runtime.audio import Audio
-    from .runtime.frame_sampler import FrameSampler
     from .runtime.model import Model, Output, load
+    from .runtime.stepwise.frame_sampler import FrameSampler
     from .runtime.voice import Voice
 
 __version__ = "0.1.0"
@@ -41,12 +41,12 @@ __all__ = [
 _MODULES = {
     "Audio": "runtime.audio",
     "Error": "artifacts.errors",
-    "FrameSampler": "runtime.frame_sampler",
+    "FrameSampler": "runtime.stepwise.frame_sampler",
     "Model": "runtime.model",
     "Output": "runtime.model",
     "Voice": "runtime.voice",
-    "bench": "aot.bench",
-    "bench_concurrency": "aot.load_test",
+    "bench": "aot.bench.stepwise",
+    "bench_concurrency": "aot.bench.concurrency",
     "build": "aot.build",
     "build_all": "aot.matrix",
     "diff": "aot.diff",

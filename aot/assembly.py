@@ -15,15 +15,15 @@ from ..artifacts.bundle import GOLDEN, WEIGHTS, Bundle, describe_file, write_man
 from ..artifacts.errors import Error
 from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest
 from ..recipes.families import Prepared
-from ..runtime.chat import ChatPrompts
-from ..runtime.executor import Executor, Runner
-from ..runtime.loader import compiled_executor, load_programs
-from ..runtime.tokenizer import open_tokenizer
-from .check_decoder import check_quantisation
-from .compiling import Progress
+from ..runtime.execution.executor import Executor, Runner
+from ..runtime.execution.loader import compiled_executor, load_programs
+from ..runtime.families.chat import ChatPrompts
+from ..runtime.text.tokenizer import open_tokenizer
+from .backends.compiling import Progress
+from .checks.golden import Golden, decoder_checks, make_inputs
+from .checks.stepwise import check_quantisation
+from .checks.verdicts import Verdict
 from .eager import eager_executor, eager_model
-from .golden import Golden, checkers, make_inputs
-from .verdicts import Verdict
 from .verify import require_passed
 
 _ADVICE = "No bundle was written. If the dtype is float16, try bfloat16 or float32; otherwise please report this."
@@ -33,7 +33,8 @@ class Assembly:
     """`files` holds the records of those that have been hashed. `bundle` hashes the rest."""
 
     def __init__(self, root: Path, report: Progress) -> None:
-        self.root, self._report = root, report
+        self.root = root
+        self._report = report
         self.files: dict[str, File] = {}
         self._golden: Golden | None = None
 
@@ -81,7 +82,8 @@ class Assembly:
     ) -> tuple[Executor, list[Check]]:
         """Replay the golden results on a build. If the draft has none, the eager model records them first."""
         self._report(f"Checking the {' and '.join(build.backends)} programs against the eager ones, on {device}")
-        compiled, plan = compiled_executor(bundle, build, device, programs, weight), bundle.manifest.plan
+        compiled = compiled_executor(bundle, build, device, programs, weight)
+        plan = bundle.manifest.plan
         if self._golden is None and GOLDEN in self.files:
             self._golden = Golden.read(bundle)
         elif self._golden is None:
@@ -100,7 +102,8 @@ class Assembly:
 
         `exact` reads a quantised model unquantised, and `recorded` is what an earlier such comparison found.
         """
-        builds, recorded = list(manifest.builds), list(recorded)
+        builds = list(manifest.builds)
+        recorded = list(recorded)
         for index, device in places.items():
             bundle = self.bundle(manifest)
             programs = load_programs(bundle, builds[index], device)
@@ -136,9 +139,11 @@ class Assembly:
 
     def _quantisation(self, compiled: Executor, exact: Callable[[], Prepared]) -> list[Check]:
         self._report("Measuring what int8 changes")
-        variants, eager, golden = compiled.variants, eager_model(exact(), compiled.device), self._golden
+        variants = compiled.variants
+        eager = eager_model(exact(), compiled.device)
+        golden = self._golden
         assert golden is not None
-        decoder_outputs = checkers(compiled.plan)[0].decoder_outputs
+        decoder_outputs = decoder_checks(compiled.plan).decoder_outputs
         with compiled.active():
             found = decoder_outputs(compiled, golden.inputs, variants.batches[0], variants.sampling[0])
             return check_quantisation(found, decoder_outputs(eager, golden.inputs, 2, {}))

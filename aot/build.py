@@ -20,11 +20,11 @@ from ..artifacts.target import resolve_device, this_machine
 from ..recipes.families import Prepared, prepare
 from . import machine
 from .assembly import Assembly, new_manifest
-from .backends import AUTO, BACKENDS, DEFAULT, usable
-from .compiling import Progress, Task, obtain, plan_build, tasks_of
+from .backends.compiling import Progress, Task, obtain, plan_build, tasks_of
+from .backends.registry import AUTO, BACKENDS, DEFAULT, usable
+from .checks.verdicts import Verdict, recall, remember, verdict_facts
 from .order import Device, Location, Order
 from .selection import fastest
-from .verdicts import Verdict, recall, remember, verdict_facts
 
 Placed = dict[torch.device, list[Build]]  # more than one where they are to be measured against each other
 
@@ -59,10 +59,10 @@ def build(
     order = Order.check(
         model, output, codec=codec, device=device, backend=backend, random_weights=random_weights, **dtypes, **shape
     )
-    return fulfil(order, progress or (lambda _: None), jobs)
+    return run_build(order, progress or (lambda _: None), jobs)
 
 
-def fulfil(order: Order, report: Progress, jobs: int | None = None) -> Path:
+def run_build(order: Order, report: Progress, jobs: int | None = None) -> Path:
     jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
     check_replaceable(order.output)
     for device in [] if order.extends else _devices(order):  # refuse an unfit machine before gigabytes are read
@@ -81,10 +81,12 @@ def outline(order: Order) -> list[Task]:
     if order.extends:
         bundle = Bundle.open(order.model)
         bundle.check_intact()
-        plan, placed = bundle.manifest.plan, _added_builds(order, bundle)
+        plan = bundle.manifest.plan
+        placed = _added_builds(order, bundle)
     else:
         prepared = _outline(order)
-        plan, placed = prepared.plan, _new_builds(order, prepared)
+        plan = prepared.plan
+        placed = _new_builds(order, prepared)
     return _tasks(plan, placed)
 
 
@@ -104,9 +106,10 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
             written = writer.submit(assembly.add_weights, prepared)
             obtain(_tasks(prepared.plan, placed), root, report, jobs)
         written.result()
-        rivals = [build for builds in placed.values() for build in builds]
-        unchecked = assembly.bundle(new_manifest(prepared, rivals, random_weights=order.random_weights)).manifest
-        facts, measured = verdict_facts(unchecked), len(rivals) > len(placed)
+        candidates = [build for builds in placed.values() for build in builds]
+        unchecked = assembly.bundle(new_manifest(prepared, candidates, random_weights=order.random_weights)).manifest
+        facts = verdict_facts(unchecked)
+        measured = len(candidates) > len(placed)
         if not measured and (verdict := recall(facts)):  # timings are taken afresh
             assembly.finish_as_before(unchecked, verdict)
             return
@@ -123,7 +126,8 @@ def _extend(order: Order, report: Progress, jobs: int | None) -> None:
     report(f"Adding to {order.model}")
     bundle = Bundle.open(order.model)
     bundle.check_intact()
-    old, placed = bundle.manifest, _added_builds(order, bundle)
+    old = bundle.manifest
+    placed = _added_builds(order, bundle)
     kept = [build for build in old.builds if all(build.target != builds[0].target for builds in placed.values())]
     recorded = {check.name: check for build in old.builds for check in build.verification if check.bound is None}
     with new_folder(order.output, check_replaceable) as root:
@@ -145,7 +149,8 @@ def _chosen(assembly: Assembly, manifest: Manifest, placed: Placed, report: Prog
 def report_reading(prepared: Prepared, report: Progress) -> None:
     if prepared.plugin:
         report(f"Using the recipe {prepared.plugin}")
-    if unused := prepared.plan.unused:
+    unused = prepared.plan.unused
+    if unused:
         patterns = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in unused)  # one for all numbered layers
         report(f"Leaving out {len(unused)} tensors: {', '.join(patterns)}")
 
@@ -153,7 +158,8 @@ def report_reading(prepared: Prepared, report: Progress) -> None:
 def _outline(order: Order) -> Prepared:
     prepared = prepare(order.model, order.options, random_weights=order.random_weights, outline=True)
     _check_caches(prepared.plan)
-    if (size := sum(weight.nbytes for weight in prepared.weights.values())) > machine.memory():
+    size = sum(weight.nbytes for weight in prepared.weights.values())
+    if size > machine.memory():
         raise Error(
             f"The weights of {order.model} take {size / 1e9:,.1f} GB as {order.options.dtype}, and this machine has "
             f"{machine.memory() / 1e9:.1f} GB of memory. Check its config.json, or choose a smaller dtype."
@@ -177,18 +183,22 @@ def _devices(order: Order) -> list[torch.device]:
 
 def _new_builds(order: Order, prepared: Prepared) -> Placed:
     variants = (order.batches or prepared.batches, order.sampling)
-    return {device: _rivals(prepared.plan, device, order.backend or DEFAULT, *variants) for device in _devices(order)}
+    return {
+        device: _candidates(prepared.plan, device, order.backend or DEFAULT, *variants) for device in _devices(order)
+    }
 
 
 def _added_builds(order: Order, bundle: Bundle) -> Placed:
     """Each has the order's variants, and all that the bundle has for its kind of device; failing those, for any."""
-    plan, builds, placed = bundle.manifest.plan, bundle.manifest.builds, Placed()
+    plan = bundle.manifest.plan
+    builds = bundle.manifest.builds
+    placed = Placed()
     for device in _devices(order):
         same = [build for build in builds if build.target.device == device.type]
         batches = [size for build in same or builds for size in build.batches]
         sampling = [pins for build in same or builds for pins in build.sampling]
         backend = order.backend or _backend_of(same, this_machine(device))
-        placed[device] = _rivals(plan, device, backend, (*batches, *order.batches), sampling + order.sampling)
+        placed[device] = _candidates(plan, device, backend, (*batches, *order.batches), sampling + order.sampling)
     return placed
 
 
@@ -202,14 +212,15 @@ def _backend_of(builds: list[Build], here: Target) -> str:
     )
 
 
-def _rivals(
+def _candidates(
     plan: Plan, device: torch.device, backend: str, batches: Sequence[int], sampling: list[Pins]
 ) -> list[Build]:
     if plan.decoder.recurrent and backend not in (DEFAULT, AUTO):
         raise Error(f"The {backend} back end cannot run the recurrent state of {plan.family}. Use --backend {DEFAULT}.")
     backend = DEFAULT if plan.decoder.recurrent else backend
     names = [name for name, unfit in usable(backend, device, plan.dtype, plan.quantize).items() if not unfit]
-    if not (names := [name for name in names if any(map(BACKENDS[name].takes, plan.programs.values()))]):
+    names = [name for name in names if any(map(BACKENDS[name].takes, plan.programs.values()))]
+    if not names:
         raise Error(
             f"The {backend} back end takes none of the programs of {plan.family}. Build with --backend {DEFAULT}."
         )

@@ -10,12 +10,11 @@ from ..artifacts.bundle import GOLDEN, Bundle
 from ..artifacts.errors import Error, MisfitError, check_number
 from ..artifacts.keys import Facts, differences, facts_of
 from ..artifacts.manifest import Check, Plan
-from ..runtime.loader import choose_build, compiled_executor
-from .bench import step_times
-from .check_codec import compare_codec
-from .check_decoder import channels_of, logit_bound, logit_errors
-from .golden import Golden
-from .measures import Tensors, worst
+from ..runtime.execution.loader import choose_build, compiled_executor
+from .bench.stepwise import step_times
+from .checks.golden import Golden
+from .checks.measures import Tensors, compare_codec, worst
+from .checks.stepwise import channels_of, logit_bound, logit_errors
 from .order import Device, Location
 
 _ROUNDS = 2
@@ -61,9 +60,14 @@ def diff(
     bundles = [Bundle.open(path) for path in (before, after)]
     for bundle in bundles:
         bundle.check_files()
-    goldens, plans = [Golden.read(bundle) for bundle in bundles], [bundle.manifest.plan for bundle in bundles]
-    facts, keys, notes, speed = _changed(*map(_facts, bundles)), list(_key_changes(*bundles)), [], []
-    inputs, own = _common_inputs(plans, goldens), list[Check]()
+    goldens = [Golden.read(bundle) for bundle in bundles]
+    plans = [bundle.manifest.plan for bundle in bundles]
+    facts = _changed(*map(_facts, bundles))
+    keys = list(_key_changes(*bundles))
+    notes = []
+    speed = []
+    inputs = _common_inputs(plans, goldens)
+    own = list[Check]()
     try:
         times, outputs, own = _measure(bundles, device, inputs, goldens[1], seconds)
         speed = [Speed(name, times[0][name], times[1][name]) for name in times[0] if name in times[1]]
@@ -90,7 +94,8 @@ def diff(
 
 
 def _facts(bundle: Bundle) -> dict[str, Any]:
-    manifest, plan = bundle.manifest, bundle.manifest.plan
+    manifest = bundle.manifest
+    plan = bundle.manifest.plan
     programs = manifest.program_files
     return {
         "source": manifest.source,
@@ -117,7 +122,8 @@ def _changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 
 def _key_changes(before: Bundle, after: Bundle) -> Iterator[str]:
-    old, new = _artifacts(before), _artifacts(after)
+    old = _artifacts(before)
+    new = _artifacts(after)
     for name in old | new:
         if name not in old or name not in new:
             yield f"{name}: {'added' if name in new else 'removed'}"

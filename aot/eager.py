@@ -9,8 +9,8 @@ from ..artifacts.manifest import Pins, Plan
 from ..kernels.ops import DEFINITIONS, Ops
 from ..recipes.families import Prepared
 from ..recipes.programs import function
-from ..runtime.executor import Executor, Runner
-from ..runtime.variants import Variants
+from ..runtime.execution.executor import Executor, Runner
+from ..runtime.execution.variants import Variants
 
 
 def eager_executor(

@@ -60,13 +60,16 @@ def read_kiln_file(path: Location) -> list[Order]:
 
 class _Reader:
     def __init__(self, path: Path, text: str, document: dict[str, Any]) -> None:
-        self._path, self._text, self._document = path, text, document
+        self._path = path
+        self._text = text
+        self._document = document
         self._presets: dict[str, Pins] = {DYNAMIC: {}}
 
     def orders(self) -> list[Order]:
         document = self._document
         with self._at("format"):
-            if (version := _typed("format", document.get("format", FORMAT), int)) != FORMAT:
+            version = _typed("format", document.get("format", FORMAT), int)
+            if version != FORMAT:
                 raise Error(f"This framekiln reads format {FORMAT}, not {version}. Correct it, or upgrade framekiln.")
         for key in document:
             with self._at(key):
@@ -78,7 +81,8 @@ class _Reader:
         defaults = self._table(("defaults",), document.get("defaults", {}))
         orders: dict[Path, Order] = {}
         with self._at("bundle"):
-            if not isinstance(tables := document.get("bundle"), list) or not tables:
+            tables = document.get("bundle")
+            if not isinstance(tables, list) or not tables:
                 raise Error("No bundle is listed. Start each with a line [[bundle]], in double brackets.")
         for index, table in enumerate(tables):
             values = defaults | self._table(("bundle", index), table)
@@ -120,7 +124,8 @@ class _Reader:
         return values
 
     def _expand(self, values: dict[str, Any]) -> Iterator[Order]:
-        if missing := [key for key in ("model", "output") if key not in values]:
+        missing = [key for key in ("model", "output") if key not in values]
+        if missing:
             raise Error(f"This bundle has no {missing[0]}. Add one.")
         shared = {key: value for key, value in values.items() if key not in (*_AXES, "output", "sampling")}
         shared["pin"] = [self._presets[name] for name in _listed(values.get("sampling", []))]
@@ -128,10 +133,12 @@ class _Reader:
             shared["codec"] = self._located(shared["codec"])
         axes = [axis for axis in _AXES if axis in values]
         for choice in product(*(_listed(values[axis]) for axis in axes)):
-            own, output = dict(zip(axes, choice, strict=True)), values["output"]
+            own = dict(zip(axes, choice, strict=True))
+            output = values["output"]
             for axis, value in own.items():
                 output = output.replace(f"{{{axis}}}", Path(str(value)).name)
-            if unset := [axis for axis in _AXES if f"{{{axis}}}" in output]:
+            unset = [axis for axis in _AXES if f"{{{axis}}}" in output]
+            if unset:
                 raise Error(f"The output names {{{unset[0]}}}, which this bundle does not set. Set it.")
             model = self._located(own.pop("model"))
             yield Order.check(model, self._beside(output), **shared, **own)
@@ -179,7 +186,8 @@ def _check_apart(output: Path, others: Iterable[Path]) -> None:
 
 def _line_of(text: str, place: Place) -> int | None:
     """tomllib keeps no positions. A value's statement ends the shortest run of first lines that parses and holds it."""
-    lines, start = text.split("\n"), 0
+    lines = text.split("\n")
+    start = 0
     for end in range(1, len(lines) + 1):
         try:
             value: Any = tomllib.loads("\n".join(lines[:end]))

@@ -50,7 +50,8 @@ def describe(device: torch.device) -> str:
 def bandwidth(device: torch.device) -> float:
     """Bytes a second over a buffer far larger than any cache: the best of plain reads and of copies."""
     source = torch.rand(2**27, device=device)
-    target, best = torch.empty_like(source), 0.0
+    target = torch.empty_like(source)
+    best = 0.0
     for moved, move in ((source.nbytes, source.sum), (2 * source.nbytes, lambda: target.copy_(source))):
         calls = 10 if device.type == "cuda" else 1
         for _ in range(5):
@@ -77,7 +78,8 @@ def peak_memory(device: torch.device) -> int:
     """Bytes since the reset: what torch reserved on a GPU, or the whole process's resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    if peak := _proc("self/status", "VmHWM"):
+    peak = _proc("self/status", "VmHWM")
+    if peak:
         return int(peak.split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
@@ -100,6 +102,7 @@ def _limit(file: str) -> list[int]:
 
 def _proc(file: str, key: str) -> str | None:
     with suppress(OSError):
-        if found := re.search(rf"^{key}\s*:\s*(.*)", Path("/proc", file).read_text(), re.MULTILINE):
+        found = re.search(rf"^{key}\s*:\s*(.*)", Path("/proc", file).read_text(), re.MULTILINE)
+        if found:
             return found[1]
     return None

@@ -10,8 +10,8 @@ from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from ..artifacts.keys import Facts, differences, facts_of
 from ..artifacts.store import Store
-from .build import fulfil, outline
-from .compiling import Progress, Task, obtain
+from .backends.compiling import Progress, Task, obtain
+from .build import outline, run_build
 from .kiln_file import read_kiln_file
 from .order import Location, Order
 
@@ -33,10 +33,10 @@ def build_all(file: Location = "kiln.toml", *, jobs: int | None = None, progress
 
     Nothing is written unless the file and every config are sound. After that, a failure keeps the bundles before it.
     """
-    return fulfil_all(read_kiln_file(file), progress or (lambda _: None), jobs)
+    return run_builds(read_kiln_file(file), progress or (lambda _: None), jobs)
 
 
-def fulfil_all(orders: Sequence[Order], report: Progress, jobs: int | None = None) -> list[Path]:
+def run_builds(orders: Sequence[Order], report: Progress, jobs: int | None = None) -> list[Path]:
     jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
     if len(orders) > 1:
         store = Store.default()
@@ -45,12 +45,13 @@ def fulfil_all(orders: Sequence[Order], report: Progress, jobs: int | None = Non
             obtain([task for key, task in tasks.items() if not store.has(key)], Path(scratch), report, jobs)
     for count, order in enumerate(orders, start=1):  # one at a time, since each holds a model in memory
         report(f"Bundle {count}/{len(orders)}: {order.output}")
-        fulfil(order, report, jobs)
+        run_build(order, report, jobs)
     return [order.output for order in orders]
 
 
 def dry_run(orders: Sequence[Order]) -> list[Planned]:
-    store, planned = Store.default(), []
+    store = Store.default()
+    planned = []
     stored = [(entry.about.program, entry.about.facts) for entry in store.entries()]
     first: dict[str, Path] = {}
     for order in orders:
@@ -59,11 +60,15 @@ def dry_run(orders: Sequence[Order]) -> list[Planned]:
         for task in outline(order):
             key = task.artifact.key
             if key in held or store.has(key):
-                compiles, why = False, "in the bundle" if key in held else "in the store"
+                compiles = False
+                why = "in the bundle" if key in held else "in the store"
             elif key in first:
-                compiles, why = False, f"compiled for {first[key]}"
+                compiles = False
+                why = f"compiled for {first[key]}"
             else:
-                compiles, why, first[key] = True, _why(task, known), order.output
+                compiles = True
+                why = _why(task, known)
+                first[key] = order.output
             planned.append(Planned(str(order.output), task.artifact.name, task.job.device, key, compiles, why))
     return planned
 

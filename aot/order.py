@@ -15,7 +15,7 @@ from ..artifacts.manifest import DType, Pins
 from ..artifacts.paths import user_path
 from ..artifacts.target import parse_device
 from ..recipes.draft import Options
-from .backends import AUTO, BACKENDS
+from .backends.registry import AUTO, BACKENDS
 
 Location = str | os.PathLike[str]
 Device = str | torch.device
@@ -50,7 +50,8 @@ class Order:
         devices = given.get("device") or (torch.device("cuda" if on_gpu else "cpu"),)
         shaping = ("codec", "dtype", "state_dtype", "context", "quantize", "only", "random_weights")
         fixed = [name for name in shaping if given.get(name)]
-        if (extends := is_bundle(model)) and fixed:
+        extends = is_bundle(model)
+        if extends and fixed:
             raise Error(
                 f"{model} is a bundle, so a build can only add devices, buckets and sampling to it. "
                 f"To choose --{fixed[0].replace('_', '-')}, build from the checkpoint."

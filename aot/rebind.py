@@ -11,12 +11,12 @@ from ..artifacts.bundle import Bundle, check_replaceable
 from ..artifacts.errors import Error
 from ..artifacts.paths import user_path
 from ..artifacts.target import describe
-from ..runtime.loader import choose_build
+from ..runtime.execution.loader import choose_build
 from .assembly import Assembly, new_manifest
+from .backends.compiling import Progress
 from .build import report_reading
-from .compiling import Progress
+from .matching import read_like
 from .order import Device, Location
-from .rereading import read_like
 
 
 def rebind(
@@ -32,8 +32,11 @@ def rebind(
 
     The codec stays, unless `codec` names another of the same shape.
     """
-    report, opened, target = progress or (lambda _: None), Bundle.open(bundle), user_path(output)
-    old, runnable = opened.manifest, [choose_build(opened, device)]
+    report = progress or (lambda _: None)
+    opened = Bundle.open(bundle)
+    target = user_path(output)
+    old = opened.manifest
+    runnable = [choose_build(opened, device)]
     if device is None and runnable[0][1].type != "cpu":
         with suppress(Error):
             runnable.append(choose_build(opened, "cpu"))

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Build, Manifest
-from ..runtime.executor import Runner
-from ..runtime.graphs import Graphs
-from ..runtime.loader import load_programs
+from ..runtime.execution.executor import Runner
+from ..runtime.execution.graphs import Graphs
+from ..runtime.execution.loader import load_programs
 from .assembly import Assembly
-from .bench import median_ms
-from .compiling import Progress, with_artifacts
+from .backends.compiling import Progress, with_artifacts
+from .bench.stepwise import median_ms
 from .verify import require_passed
 
 _CALLS = 48  # of each program: enough to pass through more weights than a processor's cache holds
@@ -23,12 +23,14 @@ Calls = dict[str, list[list[Tensor]]]
 
 
 def fastest(
-    assembly: Assembly, manifest: Manifest, rivals: Sequence[Build], device: torch.device, report: Progress
+    assembly: Assembly, manifest: Manifest, candidates: Sequence[Build], device: torch.device, report: Progress
 ) -> Build:
-    """Each rival that passes its checks is timed on the same calls: the first that the checks made of each program."""
-    bundle, calls = assembly.bundle(structs.replace(manifest, builds=list(rivals))), Calls()
-    passed, weight = [], None
-    for build in rivals:
+    """Each candidate that passes its checks is timed on the same calls: the checks' first of each program."""
+    bundle = assembly.bundle(structs.replace(manifest, builds=list(candidates)))
+    calls = Calls()
+    passed = []
+    weight = None
+    for build in candidates:
         try:
             programs = load_programs(bundle, build, device)
             recording = {name: partial(_record, calls.setdefault(name, []), run) for name, run in programs.items()}
@@ -37,7 +39,7 @@ def fastest(
             require_passed(checks, "Please report this.")
             passed.append((build, programs))
         except Error as error:
-            if not passed and build is rivals[-1]:
+            if not passed and build is candidates[-1]:
                 raise
             report(f"Passing over {' with '.join(build.backends)}. {error}")
     report("Timing each program")
@@ -68,7 +70,7 @@ def _time(run: Runner, calls: list[list[Tensor]], graphs: Graphs, device: torch.
     return median_ms(lambda _: replay(), device, _SECONDS) / len(calls)
 
 
-def _best(rivals: Sequence[Build], timings: Mapping[str, dict[str, float]]) -> Build:
-    forms = {(artifact.name, artifact.backend): artifact for build in rivals for artifact in build.artifacts}
+def _best(candidates: Sequence[Build], timings: Mapping[str, dict[str, float]]) -> Build:
+    forms = {(artifact.name, artifact.backend): artifact for build in candidates for artifact in build.artifacts}
     chosen = [forms[name, min(times, key=times.__getitem__)] for name, times in timings.items()]
-    return structs.replace(with_artifacts(rivals, chosen), timings=dict(timings))
+    return structs.replace(with_artifacts(candidates, chosen), timings=dict(timings))

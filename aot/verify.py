@@ -5,11 +5,11 @@ import msgspec
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, VerificationError
 from ..artifacts.manifest import Check
-from ..runtime.loader import choose_build, compiled_executor
+from ..runtime.execution.loader import choose_build, compiled_executor
+from .checks.golden import Golden
 from .eager import eager_model
-from .golden import Golden
+from .matching import compare_stored, read_like
 from .order import Device, Location
-from .rereading import compare_stored, read_like
 
 
 def verify(
@@ -25,7 +25,9 @@ def verify(
     opened = Bundle.open(bundle)
     opened.check_files()
     build, place = choose_build(opened, device)
-    golden, eager, compared = Golden.read(opened), None, []
+    golden = Golden.read(opened)
+    eager = None
+    compared = []
     if against is not None:  # the eager model comes and goes first, so that the device never holds two
         prepared = read_like(opened, against, codec)
         compared = compare_stored(opened, prepared)
@@ -43,6 +45,7 @@ def describe(check: Check) -> str:
 
 
 def require_passed(checks: list[Check], outcome: str) -> None:
-    if failed := [check for check in checks if not check.passed]:
+    failed = [check for check in checks if not check.passed]
+    if failed:
         found = "; ".join(map(describe, failed))
         raise VerificationError(f"The compiled programs disagree with the eager model ({found}). {outcome}")

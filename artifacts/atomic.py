@@ -12,7 +12,8 @@ from pathlib import Path
 
 from .errors import Error
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 @contextmanager
@@ -64,7 +65,8 @@ def _aside(target: Path) -> Path:
 
 def _clear_up(target: Path) -> None:
     """Undo what killed writers left. A draft that nobody holds locked is theirs."""
-    if (old := surviving(target)) != target:
+    old = surviving(target)
+    if old != target:
         old.rename(target)
     shutil.rmtree(_aside(target), ignore_errors=True)
     drafts = re.compile(rf"\.{re.escape(target.name[:48])}\.[0-9a-f]{{8}}\.partial")

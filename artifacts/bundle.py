@@ -57,7 +57,8 @@ class Bundle:
                 _migrate(document)
             manifest = msgspec.convert(document, Manifest)
             msgspec.json.encode(manifest)  # fails on half a surrogate pair, which JSON can spell and UTF-8 cannot
-            if fault := next(manifest_faults(manifest), None):
+            fault = next(manifest_faults(manifest), None)
+            if fault:
                 raise ValueError(fault)
         except OSError as error:
             raise Error(
@@ -79,7 +80,8 @@ class Bundle:
     def file(self, name: str, *, quick: bool = False) -> Path:
         """Return the path of a listed file, having checked it. If `quick`, only the header of a large one."""
         self.check_intact()
-        record, path = self.manifest.files.get(name), self.root / name
+        record = self.manifest.files.get(name)
+        path = self.root / name
         if record is None:
             raise Error(f"The manifest of {self.root} does not list {name}. {CURE}")
         if name in self._hashed:
@@ -87,7 +89,8 @@ class Bundle:
         if self.repository:
             self.repository.download(name)
         try:
-            if (size := path.stat().st_size) != record.size:
+            size = path.stat().st_size
+            if size != record.size:
                 raise Error(f"{path} has {size} bytes where the manifest says {record.size}. {CURE}")
             whole = not quick or size <= _HASHED_AT_LOAD
             matches = file_digest(path) == record.sha256 if whole else _header_digest(path) == record.header_sha256
@@ -111,7 +114,8 @@ def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
     """Describe a bundle from its manifest. No native code loads, so this works on any machine."""
     opened = Bundle.open(bundle)
     opened.check_intact()
-    manifest, plan = opened.manifest, opened.manifest.plan
+    manifest = opened.manifest
+    plan = opened.manifest.plan
     description = {
         "format": manifest.format,
         "framekiln": manifest.framekiln,
@@ -166,7 +170,8 @@ def check_replaceable(path: Path) -> None:
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         raise Error(f"{path} exists and is not a bundle. Choose another output, or remove it yourself.") from None
     found = (item.relative_to(path).as_posix() for item in path.rglob("*") if item.is_symlink() or not item.is_dir())
-    if stray := next((name for name in found if name not in listed), None):
+    stray = next((name for name in found if name not in listed), None)
+    if stray:
         raise Error(f"{path} holds {stray}, which is not part of the bundle. Move it away, or choose another output.")
 
 

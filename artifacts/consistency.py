@@ -30,7 +30,8 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
 def plan_faults(plan: Plan) -> Iterator[str]:
     for name, program in plan.programs.items():
         sizes = {size for spec in program.inputs.values() for size in spec.shape if isinstance(size, str)}
-        if stray := sorted(sizes - {BATCH, *program.dimensions}):
+        stray = sorted(sizes - {BATCH, *program.dimensions})
+        if stray:
             yield f"the program {name} does not declare its dimension {stray[0]!r}"
     for name, spec in plan.state.items():
         if not spec.shape or any(isinstance(size, str) for size in spec.shape[1:]):
@@ -69,7 +70,8 @@ def _decoder_faults(decoder: Decoder) -> Iterator[str]:
 def _build_faults(plan: Plan, build: Build) -> Iterator[str]:
     if not build.batches or not build.sampling:
         yield "a build has no variants"
-    if stray := [name for pins in build.sampling for name in pins if name not in (*SETTINGS, *STOP_SETTINGS)]:
+    stray = [name for pins in build.sampling for name in pins if name not in (*SETTINGS, *STOP_SETTINGS)]
+    if stray:
         yield f"a build pins {stray[0]!r}, which is no sampling setting"
     wanted = {form_name(*form) for form in plan.forms(build.batches, build.sampling)}
     for name in sorted(wanted ^ {artifact.name for artifact in build.artifacts}):

@@ -53,7 +53,8 @@ def check_setting(name: str, value: object) -> float:
 def check_pins(pins: Mapping[str, object]) -> dict[str, float]:
     """Return settings to compile in, in column order. As in a request, a temperature of 0 holds for the stop too."""
     valid = (*SETTINGS, *STOP_SETTINGS)
-    if stray := [name for name in pins if name not in valid]:
+    stray = [name for name in pins if name not in valid]
+    if stray:
         raise unknown("setting to pin:", stray[0], valid)
     given = {"stop_temperature": 0, **pins} if pins.get("temperature") == 0 else pins
     return {name: check_setting(name, given[name]) + 0.0 for name in valid if name in given}

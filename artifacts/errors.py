@@ -35,7 +35,8 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> Error:
     nearest = get_close_matches(str(name), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     error = UnknownError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
-    error.what, error.name = what, name
+    error.what = what
+    error.name = name
     return error
 
 

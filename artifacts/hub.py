@@ -25,7 +25,8 @@ class Repository:
     """One commit of a repository: the one that its `first` file came from."""
 
     def __init__(self, name: str, first: str) -> None:
-        self._name, (self._id, _, revision) = name, name.partition("@")
+        self._name = name
+        self._id, _, revision = name.partition("@")
         self._revision = revision or None
         self.folder = self.download(first).parent
         self._revision = self.folder.name

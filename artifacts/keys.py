@@ -45,7 +45,8 @@ def differences(old: Facts, new: Facts) -> list[str]:
     """A phrase for each fact that differs. Hashes and long lists would say nothing, so they are only named."""
     phrases = []
     for name in old | new:
-        before, after = old.get(name, "none"), new.get(name, "none")
+        before = old.get(name, "none")
+        after = new.get(name, "none")
         if before != after:
             phrases.append(f"{name} {before} -> {after}" if max(len(before), len(after)) < 32 else name)
     return phrases

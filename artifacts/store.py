@@ -79,7 +79,9 @@ class Store:
 
     def stale(self, *, days: float | None = None, size: int | None = None) -> list[Entry]:
         """The entries unused for `days`, and the least recently used of those beyond `size` bytes."""
-        stale, total, now = [], 0, time.time()
+        stale = []
+        total = 0
+        now = time.time()
         for entry in self.entries():
             total += entry.size
             if (days is not None and now - entry.used >= days * 86400) or (size is not None and total > size):

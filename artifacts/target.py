@@ -64,7 +64,8 @@ def misfit(built: Target, device: torch.device) -> str | None:
     ):
         if wanted != found:
             return f"for {what} {wanted}, and this machine has {found}"
-    if missing := sorted(set(built.cpu_features) - set(_cpu_features())):
+    missing = sorted(set(built.cpu_features) - set(_cpu_features()))
+    if missing:
         return f"for CPU features that this machine lacks ({', '.join(missing)})"
     if built.driver and here.driver and (driver := _driver()) < _numbers(built.driver):
         return "for a driver of CUDA {} or later, and this machine's stops at {}.{}".format(built.driver, *driver)

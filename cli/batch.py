@@ -68,7 +68,8 @@ def _run(
     if settings.get("n") is not None:
         raise Error("--n does not go with --input. Repeat a line with another seed.")
     model.check_settings(audio=audio, **settings)
-    shared, bundle = [model.manifest.files.get("weights.safetensors"), sorted(settings.items())], _behaviour(model)
+    shared = [model.manifest.files.get("weights.safetensors"), sorted(settings.items())]
+    bundle = _behaviour(model)
     lines = list(_read(source, shared, name_files=audio))
     todo = [line for line in lines if not journal.has(line.id, line.request, bundle)]
     sound = [line for line in todo if not isinstance(line.item, Error)]
@@ -78,7 +79,8 @@ def _run(
         items: Any = (line.item for line in sound)
         yield from ((sound[index], result) for index, result in model.as_completed(items, audio=audio, **settings))
 
-    columns, failed = (*Progress.get_default_columns(), MofNCompleteColumn()), 0
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    failed = 0
     journal.rewrite()
     with Progress(*columns, console=Console(stderr=True)) as bar:
         task = bar.add_task(source.name, total=len(lines), completed=len(lines) - len(todo))
@@ -103,7 +105,8 @@ def _run(
 
 def _behaviour(model: "Model") -> str:
     """A hash of what decides a bundle's results beside its weights. Buckets and devices are no part of it."""
-    plan, files = model.manifest.plan, model.manifest.files
+    plan = model.manifest.plan
+    files = model.manifest.files
     tokenizer = files.get(plan.prompt.tokenizer_file or "") if plan.prompt else None
     facts = (plan.prompt, tokenizer, plan.defaults, plan.decoder.context, plan.decoder.recurrent)
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
@@ -118,17 +121,21 @@ def _read(source: Path, shared: object, *, name_files: bool) -> Iterator[_Line]:
     if not text.strip() or re.match(r'\s*\[\s*["{]', text):
         raise Error(f"{source} is empty or a JSON array. Put one request on each line, as text or a JSON object.")
     as_json = source.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text)
-    salt, ids = re.sub(" at 0x[0-9a-f]+", "", repr(shared)), set[str]()  # a function's address is no part of it
+    salt = re.sub(" at 0x[0-9a-f]+", "", repr(shared))  # a function's address is no part of it
+    ids = set[str]()
     stem = re.sub(r"\W", "_", source.stem)[:40]
     for number, line in enumerate(text.split("\n"), start=1):
-        if line := line.strip():
-            name, item = f"{stem}-{number:06}", Record(prompt=line)
+        line = line.strip()
+        if line:
+            name = f"{stem}-{number:06}"
+            item = Record(prompt=line)
             try:
                 if as_json:
                     name, item = _parse(line, name, source.parent)
                     if name_files and not _ID.fullmatch(name):
                         raise Error(f"Its id {name!r} must be a plain file name of up to 50 characters.")
-                if (key := name.casefold() if name_files else name) in ids:
+                key = name.casefold() if name_files else name
+                if key in ids:
                     raise Error(f"Its id {name!r} is another line's too. Give each its own.")
                 ids.add(key)
                 yield _Line(number, name, hashlib.sha256((salt + line).encode()).hexdigest()[:16], item)
@@ -144,6 +151,7 @@ def _parse(line: str, name: str, folder: Path) -> tuple[str, Record]:
     if not isinstance(item, dict) or ("text" in item) == ("prompt" in item) or "n" in item:
         raise Error('It must be an object with a "text", and perhaps an "id" and settings other than "n".')
     name = name if (given := item.pop("id", None)) is None else str(given)
-    if voice := item.get("voice"):
+    voice = item.get("voice")
+    if voice:
         item["voice"] = [folder / str(clip) for clip in (voice if isinstance(voice, list) else [voice])]
     return name, {"prompt" if key == "text" else key: value for key, value in item.items()}

@@ -95,9 +95,9 @@ def build(
         return
     with _timed([order.output for order in orders], "Built", as_json):
         if from_file:
-            matrix.fulfil_all(orders, note, jobs)
+            matrix.run_builds(orders, note, jobs)
         else:
-            building.fulfil(orders[0], note, jobs)
+            building.run_build(orders[0], note, jobs)
 
 
 def rebind(
@@ -123,7 +123,8 @@ def _timed(outputs: list[Path], verb: str, as_json: bool) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-    names, seconds = [str(output) for output in outputs], time.monotonic() - started
+    names = [str(output) for output in outputs]
+    seconds = time.monotonic() - started
     if as_json:
         print_json({"bundles": names, "seconds": seconds})
     else:

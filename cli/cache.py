@@ -48,7 +48,8 @@ def prune(
 
 
 def _bytes(text: str) -> int:
-    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)B?", text.strip().upper())):
+    size = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)B?", text.strip().upper())
+    if not size:
         raise Error(f"--max-size takes a size such as 500M or 2G, not {text!r}.")
     return int(float(size[1]) * 1000 ** " KMGT".index(size[2] or " "))
 

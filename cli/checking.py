@@ -11,8 +11,8 @@ from ..artifacts.manifest import Build, Check, spell_pins
 from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print_table
 
 if TYPE_CHECKING:
-    from ..aot.bench import Report
-    from ..aot.load_test import Load
+    from ..aot.bench.concurrency import Load
+    from ..aot.bench.stepwise import Report
 
 
 def verify(
@@ -131,8 +131,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time a bundle beside the eager programs."""
-    from ..aot import bench as benching
-    from ..aot.load_test import bench_concurrency
+    from ..aot.bench import stepwise as benching
+    from ..aot.bench.concurrency import bench_concurrency
 
     if concurrency is not None:
         counts: Any = numbers("--concurrency", concurrency)
@@ -160,7 +160,8 @@ def _print_artifacts(build: Build) -> None:
 
 
 def _print_report(report: "Report") -> None:
-    timings, work = report.timings, report.workload
+    timings = report.timings
+    work = report.workload
     masked: list[Any] = [timing for timing in timings if hasattr(timing, "idle_memory_mb")]
     unit = "step" if masked else "frame" if "frame part" in timings[0].stages_ms else "token"
     first = "audio" if timings[0].real_time_factor else unit
@@ -188,7 +189,8 @@ def _print_report(report: "Report") -> None:
     if report.batches_ms:
         print(f"The bundle's {unit} with more rows: {_times(report.batches_ms)}.")
     for name, peak in report.batches_peak_mb.items():
-        size, eager = int(name.removeprefix("batch ")), report.eager_batches_ms.get(name)
+        size = int(name.removeprefix("batch "))
+        eager = report.eager_batches_ms.get(name)
         rate = 1e3 * size / report.batches_ms[name]
         line = f"At {name}: {rate:,.0f} {unit}s a second, and a peak of {peak:,.0f} MB."
         if len(timings) > 1:  # the baselines were timed

@@ -15,7 +15,8 @@ _QUESTION = "What is the capital of France?"
 def _run(*arguments: object) -> None:
     words = [str(argument) for argument in arguments]
     print(f"\n$ framekiln {shlex.join(words)}", flush=True)
-    if status := app(words, prog_name="framekiln", standalone_mode=False):
+    status = app(words, prog_name="framekiln", standalone_mode=False)
+    if status:
         sys.exit(status)
 
 

@@ -16,7 +16,8 @@ class Journal:
     """A later record of an id replaces an earlier one. `source` is the name of the file of requests."""
 
     def __init__(self, path: Path, source: str) -> None:
-        self.path, self._source = path, source
+        self.path = path
+        self._source = source
         try:
             if path.exists() and not path.is_file():  # reading a pipe would wait for ever
                 raise OSError

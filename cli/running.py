@@ -108,7 +108,8 @@ def speak(
     from ..runtime.audio import sound_format
 
     settings = _settings(context, "text", "source", "output", "ending", "show_text")
-    piped, words = str(output) == "-", _text(text, source)
+    piped = str(output) == "-"
+    words = _text(text, source)
     sound_format(f"x.{ending or 'wav'}" if piped or source else output)
     if piped and (source or n is not None or sys.stdout.isatty()):
         raise Error("-o - pipes one text's audio to another program. For a terminal, --input or --n, name an output.")
@@ -239,7 +240,8 @@ def _settings(context: typer.Context, *others: str) -> dict[str, Any]:
     """The command's options that are settings of the library, under the same names."""
     skipped = ("bundle", "device", "slots", "low_memory", *others)
     settings = {name: value for name, value in context.params.items() if name not in skipped and value is not None}
-    if voices := list(settings.pop("voice", ())):
+    voices = list(settings.pop("voice", ()))
+    if voices:
         settings["voice"] = voices
     if "normalize" in settings:
         try:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .attention import mix
+from .attention.causal import mix
 
 
 def stored(x: Tensor) -> Tensor:

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from . import cpu
-from .attention import Forms, attend, inlined
-from .delta import delta
-from .gated import attend_gated
-from .matvec import matvec
-from .memory import recall
-from .packed import attend_packed
-from .sampling import sample
+from .attention.causal import Forms, attend, inlined
+from .attention.gated import attend_gated
+from .attention.memory import recall
+from .attention.packed import attend_packed
+from .linear.matvec import matvec
+from .recurrent.delta import delta
+from .sampling.sampler import sample
 
 
 class Ops(NamedTuple):
@@ -63,30 +63,21 @@ def for_inductor(device_type: str) -> Callable[[], Ops]:
 
 
 def cuda_ops() -> Ops:
-    from . import (
-        attention_triton,
-        delta_rows_triton,
-        delta_triton,
-        gated_triton,
-        matvec_triton,
-        memory_triton,
-        packed_triton,
-        rows_triton,
-        sampling_triton,
-        steady_triton,
-        window_triton,
-    )
+    from .attention import causal_triton, gated_triton, memory_triton, packed_triton, window_triton
+    from .linear import matmul_invariant_triton, matmul_packed_triton, matvec_triton
+    from .recurrent import delta_rows_triton, delta_triton
+    from .sampling import sampler_triton
 
     return Ops(
         matvec=matvec_triton.matvec,
         matmul=matvec,
-        matmul_invariant=steady_triton.matmul,
-        matmul_packed=rows_triton.matmul,
+        matmul_invariant=matmul_invariant_triton.matmul,
+        matmul_packed=matmul_packed_triton.matmul,
         attend=attend,
-        attend_one=attention_triton.attend_one,
+        attend_one=causal_triton.attend_one,
         attend_window=window_triton.attend_window,
         attend_packed=packed_triton.attend_packed,
-        sample=sampling_triton.sample,
+        sample=sampler_triton.sample,
         stored=cpu.stored,
         write=Tensor.index_put_,
         delta_rows=delta_rows_triton.delta_rows,

@@ -59,7 +59,8 @@ class Checkpoint(ABC):
 
     def finish(self, *skipped: str) -> None:
         """Refuse any tensor that was not taken, unless it matches one of these regular expressions."""
-        if left := [name for name in self.untaken() if not any(re.fullmatch(pattern, name) for pattern in skipped)]:
+        left = [name for name in self.untaken() if not any(re.fullmatch(pattern, name) for pattern in skipped)]
+        if left:
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise Error(
                 f"{self.name} has tensors that its model type does not use: {', '.join(left[:5])}{more}. "
@@ -75,7 +76,8 @@ class StoredCheckpoint(Checkpoint):
 
     def __init__(self, name: str | Source) -> None:
         self.source = Source(name) if isinstance(name, str) else name
-        self.name, self.config = self.source.name, self.source.json("config.json")
+        self.name = self.source.name
+        self.config = self.source.json("config.json")
         self.label = self.source.label
         self._taken: set[str] = set()
 
@@ -104,7 +106,8 @@ class StoredCheckpoint(Checkpoint):
     @cached_property
     def _readers(self) -> _Readers:
         for single, read in (("model.safetensors", _open_safetensors), ("pytorch_model.bin", _open_pickle)):
-            if path := self.source.find(single):
+            path = self.source.find(single)
+            if path:
                 return read(path)
             if self.source.find(f"{single}.index.json"):
                 shards = self._shards(f"{single}.index.json")
@@ -131,7 +134,8 @@ class RandomCheckpoint(Checkpoint):
         return False
 
     def take(self, name: str, *shape: int) -> Tensor:
-        start, count = zlib.crc32(name.encode()) % len(_noise()), math.prod(shape)
+        start = zlib.crc32(name.encode()) % len(_noise())
+        count = math.prod(shape)
         noise = _noise().roll(start)[:count]
         if name.endswith((".bias", ".scale")):
             noise = noise * 0.1
@@ -154,8 +158,10 @@ class Outline(Checkpoint):
     """A checkpoint's config with tensors that have shapes and no values. A recipe run on it gives the same programs."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.name, self.label = checkpoint.name, checkpoint.label
-        self.config, self.source = checkpoint.config, checkpoint.source
+        self.name = checkpoint.name
+        self.label = checkpoint.label
+        self.config = checkpoint.config
+        self.source = checkpoint.source
 
     def has(self, name: str) -> bool:
         return False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Call, Codec, Decoder, Dimension, DType, Plan, Program, Prompt, Rows, TensorSpec
-from ..kernels.matvec import quantise
+from ..kernels.linear.matvec import quantise
 from .programs import Definition
 
 SLOTS = {"slots": Dimension(typical=2, most=4096)}
@@ -145,7 +145,8 @@ class Draft:
         for known, other in self.programs.items():
             if other == program:
                 return known
-        unique, count = name, 1
+        unique = name
+        count = 1
         while unique in self.programs:
             count += 1
             unique = f"{name}{count}"

@@ -11,9 +11,11 @@ from torch import Tensor
 from ..artifacts.consistency import plan_faults
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Plan
-from . import edgerock, higgs_codec, moss_codec, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5, text
+from . import text
 from .checkpoint import Checkpoint, Outline
+from .codecs import higgs, moss
 from .draft import Draft, Options
+from .models import edgerock, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5
 from .released import open_checkpoint
 
 Recipe = Callable[[Checkpoint, Draft], Plan]
@@ -47,12 +49,14 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
     """An `outline` reads no weights and takes no memory. It has the right programs, and weights of the right sizes."""
     checkpoint = open_checkpoint(model, random_weights=random_weights)
     model_type = checkpoint.config.get("model_type")
-    if model_type in (*moss_codec.MODEL_TYPES, higgs_codec.MODEL_TYPE):
+    if model_type in (*moss.MODEL_TYPES, higgs.MODEL_TYPE):
         raise Error(f"{model} is a codec. Build a speech model, and give this one with --codec.")
-    (recipe, plugin), draft = _find_recipe(model_type), Draft(options)
+    recipe, plugin = _find_recipe(model_type)
+    draft = Draft(options)
     with torch.device("meta") if outline else nullcontext():
         plan = recipe(Outline(checkpoint) if outline else checkpoint, draft)
-    if fault := next(plan_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan":
+    fault = next(plan_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan"
+    if fault:
         raise Error(f"The recipe for {model_type} gave a result that cannot run: {fault}. Report this to its authors.")
     if options.state_dtype and not plan.decoder.recurrent:
         raise Error(f"{model} has no recurrent state and so no use for --state-dtype. Leave it out.")

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..artifacts.errors import Error
 from ..artifacts.manifest import BATCH, Call, Channel, Codec, Rows
-from . import moss_codec
 from .checkpoint import Checkpoint, Outline
+from .codecs import moss
 from .draft import Draft, floats
 from .programs import Adapter
 from .released import open_checkpoint
@@ -38,12 +38,15 @@ def add_channels(
     The first draw is the decision to stop. `largest` is the largest code that a channel can be forced to.
     """
     channels: list[Channel] = []
-    calls, position = [*entry, *local.step()], 0
+    calls = [*entry, *local.step()]
+    position = 0
     for index, draw in enumerate(draws):
-        name, weights = f"channel.{index}", {**local.norm, **draw.weights}
+        name = f"channel.{index}"
+        weights = {**local.norm, **draw.weights}
         if draw.feedback is not None:
             weights["feedback"] = draw.feedback
-            if (table := local.tabulate(draft.weight(draw.feedback))) is not None:
+            table = local.tabulate(draft.weight(draw.feedback))
+            if table is not None:
                 weights |= draft.add_weights(name, {"feedback_qkv": table}, draft.dtype)
         kind = "code.head" if index else "decision.head"
         draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, decides=not index)]
@@ -100,5 +103,5 @@ def add_codec(
     if name == "none":
         return None
     codec = open_checkpoint(name, random_weights=checkpoint.source is None)
-    spec = moss_codec.add_codec(Outline(codec) if isinstance(checkpoint, Outline) else codec, draft, codebooks, size)
+    spec = moss.add_codec(Outline(codec) if isinstance(checkpoint, Outline) else codec, draft, codebooks, size)
     return msgspec.structs.replace(spec, levels_clips=levels_clips)

@@ -45,7 +45,8 @@ def stack(
 
 def _layer(checkpoint: Checkpoint, prefix: str, shape: Shape) -> dict[str, Tensor]:
     """Despite the names, the matrices are [out, in]."""
-    width, inner = shape.width, shape.inner
+    width = shape.width
+    inner = shape.inner
     qkv = linear(checkpoint, "qkv", {f"{prefix}.attn.c_attn": 3 * width}, width, bias=True)
     return (
         layer_norm(checkpoint, f"{prefix}.ln_1", width, "norm1")

@@ -64,7 +64,8 @@ def stack(
     rope: bool = True,
     read_layer: ReadLayer | None = None,
 ) -> Stack:
-    heads, qwen = config.num_attention_heads, config.model_type == "qwen3"
+    heads = config.num_attention_heads
+    qwen = config.model_type == "qwen3"
     shape = Shape(
         width=config.hidden_size,
         inner=config.intermediate_size,
@@ -88,7 +89,9 @@ def stack(
 
 
 def _layer(checkpoint: Checkpoint, prefix: str, shape: Shape, config: Config) -> dict[str, Tensor]:
-    width, size, attention = shape.width, shape.head_size, f"{prefix}.self_attn"
+    width = shape.width
+    size = shape.head_size
+    attention = f"{prefix}.self_attn"
     heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
     qkv = {f"{attention}.{part}_proj": count * size for part, count in heads.items()}
     head_norms = ("q_norm", "k_norm") if config.model_type == "qwen3" else ()

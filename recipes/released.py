@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ..artifacts.errors import Error, unknown
-from . import edgerock, qwen3_5
 from .checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from .models import edgerock, qwen3_5
 from .source import Source
 
 NANO = "OpenMOSS-Team/MOSS-TTS-Nano-100M"
@@ -52,7 +52,8 @@ def _codec(rate: int, channels: int, codebooks: int, *stages: tuple[int, ...]) -
     def patch(size: int) -> list[dict[str, Any]]:
         return [{"module_type": "PatchedPretransform", "patch_size": size}] if size > 1 else []
 
-    encoder, decoder = patch(240), patch(240)
+    encoder = patch(240)
+    decoder = patch(240)
     for before, width, after, layers, seconds, size in stages:
         kind = {"causal": True, "norm": "layer_norm", "positional_embedding": "rope", "gating": "none"}
         sizes = {"d_model": width, "num_heads": width // 64, "dim_feedforward": 4 * width, "num_layers": layers}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..artifacts import controls
 from ..artifacts.manifest import BATCH, Call, Dimension, Rows, TensorSpec
-from ..kernels.matvec import matvec
+from ..kernels.linear.matvec import matvec
 from .draft import SLOTS, Draft, floats, ids
 from .layers import Shape
 from .programs import Block, Embed, Head, Norm, StepBlock, apply
@@ -19,7 +19,8 @@ _PROJECTION = ("norm1", "qkv")  # the weights that a table of q, k and v stands 
 
 def join_tables(draft: Draft, scope: str, tables: Sequence[Tensor], dtype: torch.dtype) -> list[Rows]:
     """Store tables as one weight, and return where each now lies."""
-    name, ends = f"{scope}.table", list(accumulate(len(table) for table in tables))
+    name = f"{scope}.table"
+    ends = list(accumulate(len(table) for table in tables))
     joined = draft.weights[name] = torch.empty((ends[-1], tables[0].shape[1]), dtype=dtype)
     for table, end in zip(tables, ends, strict=True):
         joined[end - len(table) : end] = table
@@ -47,8 +48,11 @@ class Stack:
         frequencies: Tensor | None,
         capacity: int,
     ) -> None:
-        self.shape, self.norm = shape, draft.add_layer(scope, norm)
-        self._draft, self._scope, self._capacity = draft, scope, capacity
+        self.shape = shape
+        self.norm = draft.add_layer(scope, norm)
+        self._draft = draft
+        self._scope = scope
+        self._capacity = capacity
         shared = draft.add_weights(scope, {} if frequencies is None else {"frequencies": frequencies})
         self._layers: list[tuple[dict[str, str], dict[str, str]]] = []
         for index, layer in enumerate(layers):
@@ -88,7 +92,8 @@ class Stack:
         dimensions: dict[str, Dimension],
         projected: bool = False,
     ) -> list[Call]:
-        shape, layers = self.shape, self._layers
+        shape = self.shape
+        layers = self._layers
         inputs = {
             "x": floats(rows, shape.width),
             "slots": ids(sequences),

@@ -36,7 +36,8 @@ def text_model(
     """A text model whose tensors are named as Llama's, or whose layers `read_layer` reads."""
     refuse_speech_options(checkpoint, draft)
     context = draft.options.context_within(config.max_position_embeddings)
-    size, width = config.vocab_size, config.hidden_size
+    size = config.vocab_size
+    width = config.hidden_size
     tokenizer, file = add_tokenizer(checkpoint, draft, "tokenizers")
     prompt = Prompt("chat", tokenizer, file, {}, *chat_template(checkpoint))
     defaults = generation_defaults(checkpoint, config)

@@ -40,7 +40,8 @@ class Audio:
         """Write .wav or .flac (16-bit), .ogg or .mp3, clipped to [-1, 1]."""
         import soundfile
 
-        kind, content = sound_format(path), io.BytesIO()
+        kind = sound_format(path)
+        content = io.BytesIO()
         try:
             with soundfile.SoundFile(content, "w", self.sample_rate, len(self.waveform), format=kind) as file:
                 for block in self.waveform.clamp(-1, 1).T.split(_WRITE_BLOCK):
@@ -57,7 +58,8 @@ Clip = str | os.PathLike[str] | io.BytesIO | Audio | tuple[Tensor, int]
 def wav_stream(pieces: Iterable[Audio]) -> Iterator[tuple[Audio, bytes]]:
     """Each piece with its part of a 16-bit wav file. Its header gives the largest length, meaning unknown."""
     for index, piece in enumerate(pieces):
-        channels, rate = len(piece.waveform), piece.sample_rate
+        channels = len(piece.waveform)
+        rate = piece.sample_rate
         layout = struct.pack("<IHHIIHH", 16, 1, channels, rate, 2 * channels * rate, 2 * channels, 16)
         header = b"" if index else b"RIFF\xff\xff\xff\xffWAVEfmt " + layout + b"data\xff\xff\xff\xff"
         yield piece, header + (piece.waveform.T.clamp(-1, 1) * 32767).round().short().numpy().tobytes()
@@ -77,11 +79,14 @@ def read_clip(clip: Clip, codec: Codec, most_frames: int, *, level: bool = False
     """
     longest = (most_frames + 1) * codec.hop / codec.sample_rate
     if isinstance(clip, str | os.PathLike):
-        name, (waveform, rate) = os.fspath(clip), _read_file(Path(clip), longest)
+        name = os.fspath(clip)
+        waveform, rate = _read_file(Path(clip), longest)
     elif isinstance(clip, io.BytesIO):
-        name, (waveform, rate) = "The clip", _read_sound(io.BytesIO(clip.getvalue()), "the clip", longest)
+        name = "The clip"
+        waveform, rate = _read_sound(io.BytesIO(clip.getvalue()), "the clip", longest)
     else:
-        name, (waveform, rate) = "The clip", _from_memory(clip)
+        name = "The clip"
+        waveform, rate = _from_memory(clip)
     if waveform.shape[1] >= longest * rate:
         raise Error(f"{name} is longer than the {longest:.1f} s that fit this bundle's context. Trim it.")
     if not waveform.isfinite().all():

@@ -12,22 +12,22 @@ from torch import Tensor
 
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
-from .admission import in_admission_order
 from .audio import Audio, Clip, read_clip
-from .chunking import whole_sentences
-from .codec import CodecRunner
-from .dictation import speak_as_it_comes
-from .engine import Engine
-from .executor import Executor, State
-from .frame_sampler import FrameSampler
-from .intake import Intake, check_text, resolve_voices
-from .jobs import Job
-from .loader import choose_build, compiled_executor
-from .scheduler import Metrics, Scheduler
-from .settings import FRAME_PART_SETTINGS, Settings
-from .text_stream import TextTicket, stream_text
-from .tickets import Ticket
-from .turns import Turns, require_sound
+from .codecs.causal import CausalCodec
+from .execution.executor import Executor, State
+from .execution.loader import choose_build, compiled_executor
+from .scheduling.admission import in_admission_order
+from .scheduling.incremental_text import speak_as_it_comes
+from .scheduling.jobs import Job
+from .scheduling.scheduler import Metrics, Scheduler
+from .scheduling.text_stream import TextTicket, stream_text
+from .scheduling.tickets import Ticket
+from .scheduling.turns import Turns, raise_if_failed
+from .stepwise.engine import Engine
+from .stepwise.frame_sampler import FrameSampler
+from .stepwise.intake import Intake, check_text, resolve_voices
+from .stepwise.settings import FRAME_PART_SETTINGS, Settings
+from .text.chunking import whole_sentences
 from .voice import RecentVoices, Voice, check_codes
 
 Voices = Voice | Clip | list[Voice | Clip] | None
@@ -85,19 +85,23 @@ class Model:
         prefill_chunk: int | None = None,
         graphs: bool = True,
     ) -> None:
-        self.manifest, self.device, self._executor = bundle.manifest, executor.device, executor
+        self.manifest = bundle.manifest
+        self.device = executor.device
+        self._executor = executor
         self._plan = plan = self.manifest.plan
         variants = executor.variants
         slots = max(2, *variants.batches) if slots is None else check_count("slots", slots, 1, 4096)
         chunk = 512 if prefill_chunk is None else check_count("prefill_chunk", prefill_chunk, 1)
-        self.slots, self._graphed, self._voices = slots, graphs, RecentVoices()
+        self.slots = slots
+        self._graphed = graphs
+        self._voices = RecentVoices()
         self._encoding = threading.Lock()  # the encoder has one state, and takes many turns for a clip
         self._intake = None if plan.prompt is None else Intake(bundle, plan.prompt, variants)
         with executor.active():
             pool = executor.graphs(graphs)
             self._engine = Engine(executor, pool, variants, slots, chunk if plan.decoder.backbone else None)
             state = State(plan, slots, self.device)
-            self._codec = CodecRunner(executor, plan.codec, state, pool) if plan.codec else None
+            self._codec = CausalCodec(executor, plan.codec, state, pool) if plan.codec else None
         self._turn = Turns(executor, Scheduler(self._engine))
 
     @property
@@ -177,7 +181,8 @@ class Model:
 
         Items are as for `generate_many`, and are read only as slots come free. A bad one's result is its `Error`.
         """
-        items, open_ = enumerate(self._items(prompts, settings)), dict[int, tuple[list[Ticket], Any]]()
+        items = enumerate(self._items(prompts, settings))
+        open_ = dict[int, tuple[list[Ticket], Any]]()
         tickets: list[Ticket] = []
         with self._turn.under_way(tickets):
             while True:
@@ -237,7 +242,7 @@ class Model:
                 self._engine.release(slots)
         return Audio(waveform.clone(), codec.spec.sample_rate)
 
-    def _need_codec(self) -> CodecRunner:
+    def _need_codec(self) -> CausalCodec:
         if self._plan.decoder.frames is None:
             raise Error(f"This bundle is a text model ({self._plan.family}) and has no audio. Use generate.")
         if self._codec is None:
@@ -269,12 +274,13 @@ class Model:
         return [Ticket(job, codec, streamed=streamed) for job in jobs]
 
     def _result(self, tickets: list[Ticket], n: int | None) -> Any:
-        require_sound(tickets)
+        raise_if_failed(tickets)
         results = [_joined(ticket.pieces) if ticket.pieces else self._output(ticket) for ticket in tickets]
         return results[0] if n is None else results
 
     def _output(self, ticket: Ticket) -> Output:
-        job, reason = ticket.job, ticket.finish_reason
+        job = ticket.job
+        reason = ticket.finish_reason
         assert reason is not None and self._intake is not None
         if self._plan.decoder.frames:
             return Output(reason, codes=torch.cat([job.frames(run) for run in job.runs]))

@@ -64,7 +64,8 @@ class RecentVoices:
     """The codes of the clips that one codec encoded last, by their samples: a name or a path could be reused."""
 
     def __init__(self, most: int = 64) -> None:
-        self._most, self._codes = most, dict[bytes, Tensor]()
+        self._most = most
+        self._codes = dict[bytes, Tensor]()
 
     def codes(self, waveform: Tensor, encode: Callable[[Tensor], Tensor]) -> Tensor:
         key = hashlib.sha256(waveform.contiguous().numpy().data).digest()

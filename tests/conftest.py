@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from support import CODEC, NANO
-from text_models import write_checkpoint
+from support.text_models import write_checkpoint
 
 import framekiln
 from framekiln.aot import machine

@@ -126,6 +126,9 @@ def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, pin)
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_run_one_way(package):
-    nodes = [node for file in (ROOT / package).glob("*.py") for node in ast.walk(ast.parse(file.read_bytes()))]
-    siblings = {node.module.partition(".")[0] for node in nodes if isinstance(node, ast.ImportFrom) and node.level == 2}
+    siblings = set()
+    for file in (ROOT / package).rglob("*.py"):
+        depth = len(file.relative_to(ROOT).parts)
+        imports = [node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.ImportFrom)]
+        siblings |= {node.module.partition(".")[0] for node in imports if node.level == depth}
     assert siblings <= MAY_IMPORT[package]

@@ -1,1 +1,1 @@
-"""The masked loop, and what OmniVoice needs around it: text rules, settings, its codec and its audio."""
+"""The loop that fills in a block of masked frames."""

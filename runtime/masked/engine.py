@@ -13,8 +13,8 @@ from ...artifacts.controls import NOT_FINITE
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Decoder
 from ...artifacts.masking import STEP, Controls
-from ..executor import Executor, Routine, State
-from ..graphs import Graphs
+from ..execution.executor import Executor, Routine, State
+from ..execution.graphs import Graphs, buckets
 
 BURST = 8  # the most steps between looks at the device's output
 _SATURATING_ROWS = 8192  # a GPU gains nothing from a larger pass
@@ -65,7 +65,8 @@ class Run:
         return len(self.request.quotas) - self.taken
 
     def collect(self, codes: Tensor, steps: int) -> None:
-        self.codes, self.taken = codes, self.taken + steps
+        self.codes = codes
+        self.taken = self.taken + steps
         if (codes == NOT_FINITE).any():
             self.finish_reason = "error"
         elif not self.remaining:
@@ -81,7 +82,7 @@ class Sequences(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """The frames of a pass, as `kernels.unmasking` takes them. Spare frames have no mask in them."""
+    """The frames of a pass, as `kernels.sampling.unmasking` takes them. Spare frames have no mask in them."""
 
     codes: Tensor
     sources: Tensor  # [frames, 2]: each one's conditional and unconditional row
@@ -95,22 +96,33 @@ def pack(decoder: Decoder, runs: Sequence[Run], rows: int, frames: int, spare: i
     """Lay runs out on the host, in so many `rows` and `frames`. The row `spare` is beyond those of the pass."""
     assert decoder.frames is not None
     table = np.zeros((rows + 1, len(decoder.columns)), np.int64)
-    codes, quotas = np.zeros((frames, table.shape[1] - 1), np.int64), np.zeros((frames, BURST), np.int64)
-    sources, owners = np.full((frames, 2), spare, np.int64), np.full(frames, -1, np.int64)
-    controls, counters = np.zeros((frames, len(Controls._fields)), np.float32), np.zeros((frames, 3), np.int64)
-    starts, first = [0], 0
+    codes = np.zeros((frames, table.shape[1] - 1), np.int64)
+    quotas = np.zeros((frames, BURST), np.int64)
+    sources = np.full((frames, 2), spare, np.int64)
+    owners = np.full(frames, -1, np.int64)
+    controls = np.zeros((frames, len(Controls._fields)), np.float32)
+    counters = np.zeros((frames, 3), np.int64)
+    starts = [0]
+    first = 0
     for owner, run in enumerate(runs):
-        request, own, index = run.request, slice(first, first + run.length), np.arange(run.length)
+        request = run.request
+        own = slice(first, first + run.length)
+        index = np.arange(run.length)
         table[starts[-1] : starts[-1] + len(request.rows)] = request.rows.numpy()
         for branch, length in enumerate(request.lengths):
             starts.append(starts[-1] + length)
             targets = table[starts[-1] - run.length : starts[-1]]
-            targets[:, 0], targets[:, 1:] = decoder.frames.slot_id, run.codes.numpy()
+            targets[:, 0] = decoder.frames.slot_id
+            targets[:, 1:] = run.codes.numpy()
             sources[own, branch:] = (starts[-1] - run.length + index)[:, None]
         coming = request.quotas[run.taken : run.taken + BURST]
-        codes[own], owners[own], controls[own] = run.codes.numpy(), owner, request.controls
-        counters[own, :2], counters[own, 2] = divmod(request.key, 2**32)[::-1], run.taken * STEP + index
-        quotas[own, : len(coming)], first = coming, own.stop
+        codes[own] = run.codes.numpy()
+        owners[own] = owner
+        controls[own] = request.controls
+        counters[own, :2] = divmod(request.key, 2**32)[::-1]
+        counters[own, 2] = run.taken * STEP + index
+        quotas[own, : len(coming)] = coming
+        first = own.stop
     starts.append(rows)
     sequences = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
     return (
@@ -142,14 +154,6 @@ def _quietly(stage: Callable[[], object]) -> Values:
     return {}
 
 
-def buckets(most: int, step: int, per_doubling: int) -> list[int]:
-    """Sizes up to `most`, at least `step` apart, and `per_doubling` of them from one power of two to the next."""
-    sizes = [0]
-    while sizes[-1] < most:
-        sizes.append(min(most, sizes[-1] + max(step, (1 << sizes[-1].bit_length()) // (2 * per_doubling))))
-    return sizes[1:]
-
-
 class Step(NamedTuple):
     """A step of packed runs is `backbone()` and then `fill()`, which without graphs gives all that it computed."""
 
@@ -167,9 +171,12 @@ class MaskedEngine:
     """
 
     def __init__(self, executor: Executor, graphs: Graphs, batch: int, slots: int) -> None:
-        self.decoder, self._device, self._graphed = executor.plan.decoder, executor.device, graphs.enabled
+        self.decoder = executor.plan.decoder
+        self._device = executor.device
+        self._graphed = graphs.enabled
         self.state = State(executor.plan, slots, self._device)
-        self.free, self.capacity = list(reversed(range(slots))), min(slots, batch)
+        self.free = list(reversed(range(slots)))
+        self.capacity = min(slots, batch)
         self.launched = 0  # row-steps so far
         sparse = executor.compiled and self._device.type == "cuda"
         self._shared_rows = min(_SATURATING_ROWS, self.capacity * _ROWS_A_REQUEST) if sparse else _DENSE_ROWS
@@ -200,7 +207,8 @@ class MaskedEngine:
 
     def advance(self, runs: Sequence[Run], steps: int = BURST) -> Values:
         """Take up to `steps` steps of one of `batches`. Returns what the last `fill` did."""
-        steps, step = min(steps, BURST, *(run.remaining for run in runs)), self.load(runs)
+        steps = min(steps, BURST, *(run.remaining for run in runs))
+        step = self.load(runs)
         for _ in range(steps):
             step.backbone()
             values = step.fill()
@@ -212,7 +220,8 @@ class MaskedEngine:
 
     def load(self, runs: Sequence[Run]) -> Step:
         """Put runs on the device, ready for their next steps."""
-        (rows, frames), draws = _sizes(runs), any(run.request.controls.class_temperature for run in runs)
+        rows, frames = _sizes(runs)
+        draws = any(run.request.controls.class_temperature for run in runs)
         if not self._graphed:
             packed, cells = pack(self.decoder, runs, rows, frames, rows)
             packed, cells, hidden = self._on_device(packed, cells)

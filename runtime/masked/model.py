@@ -11,20 +11,20 @@ from torch import Tensor
 from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, check_count
 from ..audio import Audio, Clip, read_clip
-from ..executor import Executor
-from ..frame_sampler import FrameSampler
-from ..intake import check_text
+from ..codecs.bidirectional import BidirectionalCodec
+from ..execution.executor import Executor
+from ..families.omnivoice import finishing
+from ..families.omnivoice.intake import MaskedIntake
+from ..families.omnivoice.text import sentences
 from ..model import Model
-from ..tickets import Ticket
-from ..turns import Turns
+from ..scheduling.tickets import Ticket
+from ..scheduling.turns import Turns
+from ..stepwise.frame_sampler import FrameSampler
+from ..stepwise.intake import check_text
 from ..voice import RecentVoices, Voice, check_codes
-from . import finishing
-from .codec import WindowCodec
 from .engine import MaskedEngine
-from .intake import MaskedIntake
 from .scheduling import MaskedMetrics, MaskedScheduler, MaskedTicket
 from .settings import check_flag
-from .text import sentences
 
 
 class MaskedModel(Model):
@@ -32,7 +32,7 @@ class MaskedModel(Model):
 
     _engine: Any  # a MaskedEngine
     _intake: Any  # a MaskedIntake
-    _codec: Any  # a WindowCodec, if there is one
+    _codec: Any  # a BidirectionalCodec, if there is one
     _sentences = staticmethod(sentences)
     metrics: MaskedMetrics
 
@@ -46,19 +46,23 @@ class MaskedModel(Model):
         graphs: bool = True,
         low_memory: bool = False,
     ) -> None:
-        self.manifest, self.device, self._executor = bundle.manifest, executor.device, executor
+        self.manifest = bundle.manifest
+        self.device = executor.device
+        self._executor = executor
         self._plan = plan = self.manifest.plan
         if prefill_chunk is not None:
             raise Error(f"{plan.family} has no prefill. Leave out prefill_chunk.")
-        batch, self._low_memory = max(executor.variants.batches), check_flag("low_memory", low_memory)
+        batch = max(executor.variants.batches)
+        self._low_memory = check_flag("low_memory", low_memory)
         self.slots = max(2, batch) if slots is None else check_count("slots", slots, 1, 4096)
-        self._voices, self._encoding = RecentVoices(), threading.Lock()
+        self._voices = RecentVoices()
+        self._encoding = threading.Lock()
         assert plan.prompt is not None
         self._intake = MaskedIntake(bundle, plan.prompt, executor.variants)
         with executor.active():
             pool = executor.graphs(graphs and not low_memory)
             self._engine = MaskedEngine(executor, pool, batch, self.slots)
-            self._codec = WindowCodec(executor, plan.codec, pool) if plan.codec else None
+            self._codec = BidirectionalCodec(executor, plan.codec, pool) if plan.codec else None
         self._rest = partial(_give_back, self.device) if low_memory else lambda: None
         self._turn = Turns(executor, MaskedScheduler(self._engine, self.device, self._rest))
         _give_back(self.device)  # what warming up took

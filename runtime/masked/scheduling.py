@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..audio import Audio
-from ..jobs import Job
-from ..scheduler import Metrics, Scheduler
-from ..tickets import Ticket
+from ..codecs.bidirectional import BidirectionalCodec
+from ..families.omnivoice import finishing
+from ..scheduling.jobs import Job
+from ..scheduling.scheduler import Metrics, Scheduler
+from ..scheduling.tickets import Ticket
 from ..voice import Voice
-from . import finishing
-from .codec import WindowCodec
 from .engine import BURST, MaskedEngine, Run
 
 
@@ -65,22 +65,27 @@ class MaskedTicket(Ticket):
 
     job: MaskedJob
 
-    def __init__(self, job: MaskedJob, codec: WindowCodec | None, metrics: MaskedMetrics, *, streamed: bool) -> None:
+    def __init__(
+        self, job: MaskedJob, codec: BidirectionalCodec | None, metrics: MaskedMetrics, *, streamed: bool
+    ) -> None:
         super().__init__(job, streamed=streamed)
-        self._decoder, self._metrics = codec, metrics
+        self._decoder = codec
+        self._metrics = metrics
         self._decoded: list[np.ndarray] = []
         self._heard = 0  # chunks that were decoded
         self._gain: float | None = None
 
     def hand_over(self) -> None:
-        job, codec = self.job, self._decoder
+        job = self.job
+        codec = self._decoder
         if codec is None or job.finish_reason == "error":
             return
         while self._heard < len(job.runs) and job.runs[self._heard].finish_reason:
             with self._metrics.timing("codec"):
                 self._decoded.append(codec.decode(job.runs[self._heard].codes).numpy())
             self._heard += 1
-            if (last := self._heard == len(job.prompts)) or self.streamed:
+            last = self._heard == len(job.prompts)
+            if last or self.streamed:
                 with self._metrics.timing("finishing"):
                     waveform = torch.from_numpy(self._finished(codec.spec.sample_rate))[None]
                 reason = job.finish_reason if last else None
@@ -89,7 +94,9 @@ class MaskedTicket(Ticket):
 
     def _finished(self, rate: int) -> np.ndarray:
         """The first piece sets a stream's gain, which falls only to keep a later one from clipping."""
-        speech, self._decoded, first = finishing.joined(self._decoded, rate), [], self._gain is None
+        speech = finishing.joined(self._decoded, rate)
+        self._decoded = []
+        first = self._gain is None
         if self.job.settings.postprocess:
             speech = finishing.tight_speech(speech, rate)
         if self._gain is None:
@@ -107,7 +114,8 @@ class MaskedScheduler(Scheduler):
 
     def __init__(self, engine: MaskedEngine, device: torch.device, rest: Callable[[], None]) -> None:
         super().__init__(engine)  # type: ignore[arg-type]
-        self.metrics, self._rest = MaskedMetrics(), rest
+        self.metrics = MaskedMetrics()
+        self._rest = rest
         self._burst = BURST if device.type == "cuda" else 1  # on a CPU, looking costs nothing
 
     def _prefilling(self, run: Any) -> Any:
@@ -117,7 +125,9 @@ class MaskedScheduler(Scheduler):
         return ready[: len(next(self._engine.batches([seat.run for seat in ready])))]
 
     def _advance(self, batch: list[Any]) -> None:
-        runs, launched, taken = [seat.run for seat in batch], self._engine.launched, batch[0].run.taken
+        runs = [seat.run for seat in batch]
+        launched = self._engine.launched
+        taken = batch[0].run.taken
         with self.metrics.timing("steps"):
             self._engine.advance(runs, self._burst)
         self.metrics.scheduled_steps += self._engine.launched - launched

@@ -31,7 +31,8 @@ def schedule(cells: int, steps: int, shift: float) -> list[int]:
     """How many cells each step fills. The times are float32, as upstream's are: in float64 some counts differ."""
     even = torch.linspace(0, 1, steps + 1, dtype=torch.float32, device="cpu")
     times = (shift * even / (1 + (shift - 1) * even)).tolist()
-    counts, left = [], cells
+    counts = []
+    left = cells
     for before, after in pairwise(times[:-1]):
         counts.append(min(left, max(0, math.ceil(cells * (after - before)))))
         left -= counts[-1]
@@ -57,9 +58,11 @@ class MaskedSettings:
     @classmethod
     def check(cls, plan: Plan, settings: Mapping[str, Any]) -> "MaskedSettings":
         """A setting of None means its default."""
-        if stray := [name for name in settings if name not in SETTINGS]:
+        stray = [name for name in settings if name not in SETTINGS]
+        if stray:
             raise unknown(f"setting for {plan.family}:", stray[0], SETTINGS)
-        asked, masked = {name: value for name, value in settings.items() if value is not None}, plan.decoder.masked
+        asked = {name: value for name, value in settings.items() if value is not None}
+        masked = plan.decoder.masked
         assert masked is not None
         given: dict[str, Any] = {"speed": 1, **plan.defaults, **_temperatures(asked), **asked}
         least = check_count("min_frames", given.get("min_frames", 1), 0)
@@ -113,7 +116,8 @@ def _temperatures(asked: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _frames(asked: Mapping[str, Any], rate: int) -> int | None:
-    if len(named := [name for name in ("duration", "frames", "speed") if name in asked]) > 1:
+    named = [name for name in ("duration", "frames", "speed") if name in asked]
+    if len(named) > 1:
         raise Error(f"{named[0]} and {named[1]} both say how long to speak. Give one of them.")
     if "duration" in asked:
         return max(1, math.floor(rate * check_number("duration", asked["duration"], 0.001, _LONGEST)))

@@ -94,7 +94,9 @@ def _api(service: Service) -> APIRouter:
     async def add_voice(request: Request) -> dict[str, str]:
         with service.place():
             async with _bounded(request, service.limits.body).form(max_files=1) as form:
-                name, clip, transcript = form.get("name"), form.get("audio_sample"), form.get("ref_text") or None
+                name = form.get("name")
+                clip = form.get("audio_sample")
+                transcript = form.get("ref_text") or None
                 if not (isinstance(name, str) and isinstance(clip, UploadFile) and isinstance(transcript, str | None)):
                     raise Error("Send a multipart form with a name, a file audio_sample, and optionally its ref_text.")
                 voice = await run_in_threadpool(service.model.encode_voice, io.BytesIO(await clip.read()), transcript)
@@ -116,7 +118,8 @@ def _api(service: Service) -> APIRouter:
 
 def _bounded(request: Request, most: int) -> Request:
     """The request, refusing a body that stalls, or that is too large, as soon as its header or its bytes say so."""
-    stated, received = request.headers.get("content-length", ""), 0
+    stated = request.headers.get("content-length", "")
+    received = 0
     refusal = RefusalError(413, f"This server takes requests of up to {most} bytes. Send a shorter clip.")
     if stated.isdecimal() and int(stated) > most:
         raise refusal
@@ -130,7 +133,8 @@ def _bounded(request: Request, most: int) -> Request:
             raise RefusalError(408, f"None of the request's body came for {_PATIENCE:g} s. Send it again.") from None
         except asyncio.CancelledError:  # a server that has run out of time to drain
             raise shutting_down() from None
-        if (received := received + len(message.get("body", b""))) > most:
+        received = received + len(message.get("body", b""))
+        if received > most:
             raise refusal
         return message
 

@@ -41,7 +41,9 @@ class Encoder:
     """`feed` gives the next bytes. Unless `streamed`, it gives the whole file with the last piece."""
 
     def __init__(self, name: str, speed: float, *, streamed: bool) -> None:
-        self._name, self._speed, self._streamed = name, speed, streamed
+        self._name = name
+        self._speed = speed
+        self._streamed = streamed
         self._sink = _Pipe() if streamed else io.BytesIO()
         self._graph: Any = None
         self._stream: Any = None
@@ -61,7 +63,8 @@ class Encoder:
             samples = np.pad(samples, ((0, 0), (0, max(0, missing))))
         if samples.size:
             frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
-            frame.sample_rate, frame.pts = piece.sample_rate, self._samples
+            frame.sample_rate = piece.sample_rate
+            frame.pts = self._samples
             self._samples += frame.samples
             self._encode(frame)
         if piece.finish_reason:

@@ -20,7 +20,8 @@ _TOTALS = {
 
 class Meters(Collector):
     def __init__(self, model: Model, open_requests: Callable[[], int]) -> None:
-        self._model, self._registry = model, CollectorRegistry()
+        self._model = model
+        self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "framekiln", "registry": self._registry}
         self.refused = Counter("refused", "Requests answered with an error.", ["status"], **own)
         self.audio = Counter("audio_seconds", "Audio made.", **own)

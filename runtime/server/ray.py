@@ -27,13 +27,15 @@ class _Speech:
 
     def check_health(self) -> None:
         """Ray replaces a replica that raises here."""
-        if failure := self._app.state.service.failure:
+        failure = self._app.state.service.failure
+        if failure:
             raise failure
 
 
 def application(arguments: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config. Its deployment is called `speech`."""
-    if stray := [name for name in arguments if name not in _ARGUMENTS]:
+    stray = [name for name in arguments if name not in _ARGUMENTS]
+    if stray:
         raise unknown("argument", stray[0], _ARGUMENTS)
     if "bundle" not in arguments:
         raise Error("The application's args need a bundle: a folder that every node has, or a hub id.")

@@ -18,7 +18,8 @@ class RefusalError(Error):
 
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.param = status, param
+        self.status = status
+        self.param = param
 
 
 class _VoiceId(BaseModel):

@@ -14,8 +14,8 @@ from typing import Any
 from ...artifacts.errors import Error, UnknownError, check_count
 from ..audio import Audio
 from ..model import Model
-from ..tickets import Ticket
-from ..turns import require_sound
+from ..scheduling.tickets import Ticket
+from ..scheduling.turns import raise_if_failed
 from .metrics import Meters
 from .requests import RefusalError, SpeechRequest, not_taken, read_data_url
 from .voices import Voices
@@ -39,11 +39,15 @@ class Limits:
 class Service:
     def __init__(self, model: Model, limits: Limits, voices: Path | None = None) -> None:
         model.speak(**_TRIAL)  # warms up, and refuses a bundle that cannot speak
-        self.model, self.limits, self.voices = model, limits, Voices(model, voices)
+        self.model = model
+        self.limits = limits
+        self.voices = Voices(model, voices)
         self.open = 0  # requests
         self.failure: Exception | None = None  # of the last round that had work
         self.meters = Meters(model, lambda: self.open)
-        self._scheduler, self._work, self._closed = model._turn.scheduler, threading.Event(), False
+        self._scheduler = model._turn.scheduler
+        self._work = threading.Event()
+        self._closed = False
         self._clerk = ThreadPoolExecutor(1, "framekiln-intake")
         self._thread = threading.Thread(target=self._drive, name="framekiln-scheduler", daemon=True)
         self._thread.start()
@@ -94,7 +98,8 @@ class Service:
 
     async def pieces(self, ticket: Ticket) -> AsyncGenerator[Audio, None]:
         """Run a ticket. Closing this cancels it."""
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        news = asyncio.Event()
 
         def notify() -> None:
             with suppress(RuntimeError):  # the loop has closed
@@ -114,7 +119,7 @@ class Service:
             self._scheduler.cancel(ticket)
             self._work.set()
         try:
-            require_sound([ticket])
+            raise_if_failed([ticket])
         except Error as error:
             raise RefusalError(500, str(error)) from error
 
@@ -124,9 +129,11 @@ class Service:
             try:
                 if self.failure is not None:  # a server that is not ready gets no requests to prove itself on
                     self.model.speak(**_TRIAL)
-                self.failure, ran = None, self.model._turn.round()
+                ran = self.model._turn.round()
+                self.failure = None
             except Exception as failure:  # its requests have been told
                 logging.getLogger("framekiln").exception("A round of the scheduler failed")
-                self.failure, ran = failure, False
+                self.failure = failure
+                ran = False
             if not ran:
                 self._work.wait(_RETRY if self.failure else None if self._scheduler.idle else _REST)

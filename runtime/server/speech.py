@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..tickets import Ticket
+from ..scheduling.tickets import Ticket
 from .encoding import KINDS, Encoder
 from .requests import RefusalError, SpeechRequest, shutting_down
 from .service import Service
@@ -22,7 +22,9 @@ class SpeechResponse(Response):
 
     def __init__(self, service: Service, request: SpeechRequest) -> None:
         super().__init__()
-        self._service, self._request, self._started = service, request, False
+        self._service = service
+        self._request = request
+        self._started = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         failure: Exception | None = None
@@ -49,14 +51,19 @@ class SpeechResponse(Response):
             )
 
     async def _speak(self, send: Send) -> None:
-        service, request, began = self._service, self._request, time.perf_counter()
-        ticket, events = await service.take_in(request), request.stream_format == "sse"
-        encoder, heard = Encoder(request.response_format, service.tempo(request), streamed=request.stream), False
+        service = self._service
+        request = self._request
+        began = time.perf_counter()
+        ticket = await service.take_in(request)
+        events = request.stream_format == "sse"
+        encoder = Encoder(request.response_format, service.tempo(request), streamed=request.stream)
+        heard = False
         async with aclosing(service.pieces(ticket)) as pieces:
             async for piece in pieces:
                 if not heard:
                     service.meters.first_audio.observe(time.perf_counter() - began)
-                heard, last = True, piece.finish_reason
+                heard = True
+                last = piece.finish_reason
                 service.meters.audio.inc(piece.seconds)
                 body = encoder.feed(piece) if encoder.is_quick(piece) else await run_in_threadpool(encoder.feed, piece)
                 if events:
@@ -83,5 +90,6 @@ def _event(kind: str, **fields: object) -> bytes:
 
 def _usage(ticket: Ticket) -> dict[str, int]:
     """Prompt rows and frames stand for tokens."""
-    rows, frames = sum(len(run.request.rows) for run in ticket.job.runs), sum(run.length for run in ticket.job.runs)
+    rows = sum(len(run.request.rows) for run in ticket.job.runs)
+    frames = sum(run.length for run in ticket.job.runs)
     return {"input_tokens": rows, "output_tokens": frames, "total_tokens": rows + frames}

@@ -35,7 +35,8 @@ class Voices:
     """With a folder, its clips are encoded at the start, and uploads are saved there for all servers that share it."""
 
     def __init__(self, model: Model, folder: Path | None) -> None:
-        self._folder, self._voices = folder, dict[str, Voice]()
+        self._folder = folder
+        self._voices = dict[str, Voice]()
         if folder is not None and not folder.is_dir():
             raise Error(f"{folder} is not a folder. Create it, or leave out --voices.")
         for path in sorted(folder.iterdir()) if folder else ():
@@ -53,7 +54,8 @@ class Voices:
         return sorted({*self._voices, *filter(_NAME.fullmatch, saved)})
 
     def get(self, name: str | None) -> Voice | None:
-        if voice := self._find(name or DEFAULT):
+        voice = self._find(name or DEFAULT)
+        if voice:
             return voice
         if name and name not in (DEFAULT, *ALIASES):
             raise unknown("voice", name[:50], {DEFAULT, *self.names()})
@@ -66,13 +68,15 @@ class Voices:
             raise RefusalError(409, f"There is a voice called {name!r} already. Delete it, or choose another name.")
         if len(names) >= _MOST:
             raise Error(f"This server has its {_MOST} voices. Delete one first.")
-        if path := self._saved(name):
+        path = self._saved(name)
+        if path:
             voice.save(path)
         else:
             self._voices[name] = voice
 
     def remove(self, name: str) -> None:
-        if (path := self._saved(name)) and is_saved_voice(path):
+        path = self._saved(name)
+        if path and is_saved_voice(path):
             path.unlink(missing_ok=True)
         elif self._folder is not None or self._voices.pop(name, None) is None:
             raise RefusalError(404, f"No voice called {name[:50]!r} was uploaded.")

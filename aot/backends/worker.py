@@ -1,0 +1,34 @@
+"""A compile process: reads one job a line, and answers each with a line. Ends with its parent's pipe."""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+import torch
+
+from ...artifacts.manifest import Program
+from .registry import BACKENDS
+
+
+class Job(msgspec.Struct):
+    program: Program
+    batch: int | None
+    backend: str
+    device: str
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever the compilers print goes to the log
+    for line in sys.stdin:
+        job, output = msgspec.json.decode(line, type=tuple[Job, bytes])
+        device = torch.device(job.device)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        BACKENDS[job.backend].compile_program(job.program, job.batch, device, Path(os.fsdecode(output)))
+        print("done", file=answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Benchmarks: a bundle beside its eager programs, and a server under load."""

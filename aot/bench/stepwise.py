@@ -1,0 +1,333 @@
+"""A bundle timed beside its eager programs, in one run."""
+
+import os
+import platform
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+
+from ...artifacts.bundle import Bundle
+from ...artifacts.errors import Error, check_count
+from ...artifacts.manifest import Plan
+from ...runtime.codecs.causal import CausalCodec
+from ...runtime.execution.executor import Executor
+from ...runtime.execution.graphs import Graphs
+from ...runtime.execution.loader import choose_build, compiled_executor, weight_reader
+from ...runtime.execution.variants import Variants
+from ...runtime.model import Model
+from ...runtime.scheduling.scheduler import POLL
+from ...runtime.stepwise.engine import Engine, Run, not_finite
+from ...runtime.stepwise.settings import Settings
+from ...runtime.stepwise.slots import Request
+from .. import machine
+from ..backends.pool import module_command
+from ..eager import eager_executor
+from .first_output import TEXT, first_output, sample_voice
+
+_MOST_REPEATS = 50
+_EAGER_STEPS = 8  # with a full bucket, where one can take most of a second
+_TABLES = ("table", "feedback")
+
+
+@dataclass(frozen=True)
+class Workload:
+    steps: int  # frames or tokens generated
+    rows: int  # prompt rows before them
+    seconds: float  # how long each figure is repeated for
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One way of running the model. Times are medians, in ms; a step is a frame or a token."""
+
+    mode: str
+    step_ms: float
+    real_time_factor: float | None  # a whole `speak`: prompt, frames and codec
+    first_output_ms: float | None  # to the first audio for an encoded voice, or to the first token
+    stages_ms: dict[str, float]
+    peak_memory_mb: float
+    resident_mb: float  # the weights and caches within it
+    bandwidth_share: float  # weight bytes a step over step time, as a share of the measured bandwidth
+
+
+@dataclass(frozen=True)
+class Report:
+    family: str
+    dtype: str
+    hardware: str
+    torch: str
+    workload: Workload
+    bandwidth_gb_s: float
+    weights_mb_a_step: float
+    floors_ms: dict[str, float]  # the weights' bytes over that bandwidth: of a step, and of its draws alone
+    batches_ms: dict[str, float]  # the bundle's step with each larger bucket full, and with one guided request
+    cold_start_s: float | None  # in a new process, from after `import torch` and CUDA start-up to the first output
+    timings: list[Timing]
+    batches_peak_mb: dict[str, float] = field(default_factory=dict)  # with each larger bucket full
+    eager_batches_ms: dict[str, float] = field(default_factory=dict)  # of those that fit in memory, with no graph
+
+
+def bench(
+    bundle: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    *,
+    steps: int | None = None,
+    rows: int | None = None,
+    seconds: float = 2.0,
+    baselines: bool = True,
+    progress: Callable[[str], None] | None = None,
+) -> Report:
+    """Time one request with the default sampling and its stop suppressed: `steps` steps after `rows` prompt rows."""
+    report = progress or (lambda _: None)
+    opened = Bundle.open(bundle)
+    plan = opened.manifest.plan
+    work = _workload(plan, steps, rows, seconds)
+    if plan.decoder.masked:
+        from .masked import bench_masked  # which builds on this module
+
+        return bench_masked(opened, device, steps, rows, seconds, baselines, report)
+    build, place = choose_build(opened, device)
+    variants = Variants.of(opened, build)
+    batches = build.batches
+    report("Measuring memory bandwidth and a cold start")
+    bandwidth = machine.bandwidth(place)
+    cold = cold_start(opened, place) if plan.decoder.backbone else None
+    modes = ["bundle", "eager + graph", "eager"] if place.type == "cuda" else ["bundle", "eager"]
+    timings = []
+    peaks = dict[str, float]()
+    eager = dict[str, float]()
+    wider = sorted({*batches} - {1})
+    for mode in modes if baselines else modes[:1]:
+        report(f"Timing: {mode}")
+        machine.reset_peak_memory(place)
+        if mode == "bundle":
+            executor = compiled_executor(opened, build, place)
+        else:
+            executor = eager_executor(plan, place, weight_reader(opened, place), variants=variants)
+        model = Model(opened, executor, slots=1, graphs=mode != "eager")
+        real_time, first = _time_requests(model, work)
+        memory = machine.peak_memory(place) / 1e6, model.resident_bytes / 1e6
+        del model
+        with executor.active():
+            step, stages = _time_stages(executor, executor.graphs(mode != "eager"), batches[0], work)
+            if mode == "bundle":
+                guided = bool(plan.decoder.frames)
+                larger = _time_batches(executor, wider, work, guided=guided, peaks=peaks)
+                traffic = _weight_bytes(executor)
+            elif mode == "eager":
+                eager = _time_eager_batches(executor, wider, work)
+        timings.append(Timing(mode, step, real_time, first, stages, *memory, traffic["step"] * 1e3 / step / bandwidth))
+        del executor
+    return Report(
+        family=plan.family,
+        dtype=plan.dtype + (f" with {plan.quantize} weights" if plan.quantize else ""),
+        hardware=hardware(place),
+        torch=str(torch.__version__),
+        workload=work,
+        bandwidth_gb_s=bandwidth / 1e9,
+        weights_mb_a_step=traffic["step"] / 1e6,
+        floors_ms={name: 1e3 * size / bandwidth for name, size in traffic.items()},
+        batches_ms=larger,
+        cold_start_s=cold,
+        timings=timings,
+        batches_peak_mb=peaks,
+        eager_batches_ms=eager,
+    )
+
+
+def hardware(device: torch.device) -> str:
+    return f"{machine.describe(device)}, Python {platform.python_version()}"
+
+
+def _workload(plan: Plan, steps: int | None, rows: int | None, seconds: float) -> Workload:
+    context = plan.decoder.context
+    if not 0 <= seconds <= 3600:
+        raise Error(f"seconds must be from 0 to 3600, not {seconds}.")
+    steps = min(125, max(1, context // 4)) if steps is None else check_count("steps", steps, 1, context)
+    room = context - steps + 1
+    return Workload(steps, min(300, room) if rows is None else check_count("rows", rows, 1, room), seconds)
+
+
+def weight_bytes(executor: Executor, *routines: str) -> int:
+    """What these routines read of the weights. Of a lookup table they read next to nothing."""
+    calls = (call for routine in routines for call in executor.plan.routines.get(routine, []))
+    weights = (item for call in calls for item in call.weights.items())
+    return sum(executor.bound_weight(bound).nbytes for name, bound in weights if not name.startswith(_TABLES))
+
+
+def _weight_bytes(executor: Executor) -> dict[str, int]:
+    """What a step reads, and what its draws do."""
+    plan = executor.plan
+    read = partial(weight_bytes, executor)
+    draws = read(*(channel.routine for channel in plan.decoder.channels))
+    return {"step": read("backbone") + draws, _draws_stage(plan): draws}
+
+
+def _draws_stage(plan: Plan) -> str:
+    return "frame part" if plan.decoder.frames else "head"
+
+
+def cold_start(bundle: Bundle, device: torch.device) -> float:
+    for name in bundle.manifest.files if bundle.repository else ():
+        bundle.file(name, quick=True)  # downloading is no part of it
+    command, environment = module_command("aot.bench.first_output")
+    done = subprocess.run([*command, str(bundle.root), str(device)], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise Error(f"The bundle did not run in a new process: {done.stderr.strip().rpartition(chr(10))[2]}")
+    return float(done.stdout.split()[-1])
+
+
+def median_ms(
+    run: Callable[[Any], object], device: torch.device, seconds: float, prepare: Callable[[], Any] = lambda: None
+) -> float:
+    """Time `run(prepare())` again and again for about `seconds`, and at least once."""
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while not times or (time.perf_counter() < deadline and len(times) < _MOST_REPEATS):
+        prepared = prepare()
+        machine.synchronize(device)
+        started = time.perf_counter()
+        run(prepared)
+        machine.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return 1e3 * statistics.median(times)
+
+
+def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | None]:
+    """The real-time factor and the time to first output, through the public calls."""
+    if not model.manifest.plan.decoder.backbone:
+        return None, None
+    first_output(model)  # warm-up
+    first = median_ms(lambda _: first_output(model), model.device, work.seconds)
+    if model.manifest.plan.codec is None:
+        return None, first
+    voice = sample_voice(model.manifest.plan)
+    spoken = []
+
+    def speak(_: None) -> None:
+        with closing(model.stream(TEXT, voice, seed=0, min_frames=work.steps, max_frames=work.steps)) as pieces:
+            spoken.append(sum(piece.seconds for piece in pieces))
+
+    return median_ms(speak, model.device, work.seconds) / 1e3 / spoken[0], first
+
+
+def _request(executor: Executor, work: Workload, *, guided: bool = False) -> Request:
+    generator = torch.Generator().manual_seed(0)
+    columns = executor.plan.decoder.columns
+    prompts = [
+        torch.stack([torch.randint(size, (work.rows,), generator=generator) for size in columns], dim=1)
+        for _ in range(1 + guided)
+    ]
+    settings = Settings.check(executor.plan, {"seed": 0} | ({"guidance": 2} if guided else {}), None, executor.variants)
+    return replace(settings, max_steps=work.steps, min_steps=work.steps, stop_ids=frozenset()).request(*prompts)
+
+
+def _engine(executor: Executor, graphs: Graphs, batch: int) -> Engine:
+    engine = Engine(
+        executor,
+        graphs,
+        replace(executor.variants, batches=[batch]),
+        batch,
+        512 if executor.plan.decoder.backbone else None,
+    )
+    engine.slots.hidden.normal_()
+    return engine
+
+
+def _time_step(engine: Engine, requests: list[Request], work: Workload) -> float:
+    """A whole step of these requests together, read-back included."""
+
+    def admit() -> list[Run]:
+        return engine.admit_all(count(), requests)
+
+    def finish(runs: list[Run]) -> None:
+        while not any(run.finish_reason for run in runs):
+            engine.advance(runs, POLL)
+        if runs[0].finish_reason != "length":
+            raise not_finite()
+
+    return median_ms(finish, engine.slots.hidden.device, work.seconds, admit) / work.steps
+
+
+def step_times(executor: Executor, seconds: float) -> dict[str, float]:
+    """The ms of a step with each bucket full, on the benchmark's own workload but for fewer steps."""
+    if executor.plan.decoder.masked:
+        from . import masked  # which builds on this module
+
+        return masked.step_times(executor, seconds)
+    work = _workload(executor.plan, min(32, executor.plan.decoder.context // 2), None, seconds)
+    with executor.active():
+        return _time_batches(executor, executor.variants.batches, work, guided=False)
+
+
+def _time_batches(
+    executor: Executor,
+    batches: Iterable[int],
+    work: Workload,
+    *,
+    guided: bool,
+    graphed: bool = True,
+    peaks: dict[str, float] | None = None,
+) -> dict[str, float]:
+    """`peaks` takes the MB of memory that each needs."""
+    times: dict[str, float] = {}
+    for batch in batches:
+        machine.reset_peak_memory(executor.device)
+        engine = _engine(executor, executor.graphs(graphed), batch)
+        if guided and not times:
+            times["guided"] = _time_step(engine, [_request(executor, work, guided=True)], work)
+        times[f"batch {batch}"] = _time_step(engine, [_request(executor, work)] * batch, work)
+        if peaks is not None:
+            peaks[f"batch {batch}"] = machine.peak_memory(executor.device) / 1e6
+        del engine  # before the next one takes its memory
+    return times
+
+
+def _time_eager_batches(executor: Executor, batches: Iterable[int], work: Workload) -> dict[str, float]:
+    """The definitions copy state that the kernels update in place, so a bucket that the bundle runs may not fit."""
+    work = replace(work, steps=min(work.steps, _EAGER_STEPS))
+    times = dict[str, float]()
+    try:
+        for batch in batches:
+            times |= _time_batches(executor, [batch], work, guided=False, graphed=False)
+    except (torch.OutOfMemoryError, Error) as error:
+        if not any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__cause__)):
+            raise
+    return times
+
+
+def _time_stages(executor: Executor, graphs: Graphs, batch: int, work: Workload) -> tuple[float, dict[str, float]]:
+    """The time of a whole step, and of each stage by itself."""
+    plan = executor.plan
+    generator = torch.Generator().manual_seed(0)
+    median = partial(median_ms, device=executor.device, seconds=work.seconds / 2)
+    engine = _engine(executor, graphs, batch)
+    request = _request(executor, work)
+
+    def each(stage: Callable[[], object]) -> float:
+        replay = graphs.capture(stage)
+        calls = 20 if graphs.enabled else 1
+        return median(lambda _: [replay() for _ in range(calls)]) / calls
+
+    whole = _time_step(engine, [request], work)
+    prefill = median(lambda _: engine.admit([0], request))
+    step = engine.step_for([engine.admit([0], request)])
+    row, positions, controls = engine.slots.gather(step.batch)
+    hidden = partial(step.hidden, row, positions, work.rows)
+    stages = {"prefill": prefill, "backbone": each(hidden)} if plan.decoder.backbone else {}
+    stages[_draws_stage(plan)] = each(partial(step.draw, hidden(), controls, request.depth))
+    spec = plan.codec
+    if spec:
+        codec = CausalCodec(executor, spec, engine.state, graphs)
+        codes = torch.randint(spec.codebook_size, (spec.max_chunk, spec.codebooks), generator=generator)
+        stages["codec, first frame"] = median(lambda _: codec.decode(0, 0, codes[:1]))
+        stages["codec, a frame"] = median(lambda _: codec.decode(0, 0, codes)) / len(codes)
+    return whole, stages

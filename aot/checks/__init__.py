@@ -1,0 +1,1 @@
+"""Compiled programs held to their eager definitions on fixed inputs."""

@@ -1,0 +1,113 @@
+"""A checkpoint read as an existing bundle was, so that the bundle's programs can run it or be compared with it."""
+
+import os
+from dataclasses import replace
+
+import msgspec
+import torch
+
+from ..artifacts.bundle import Bundle
+from ..artifacts.errors import Error
+from ..artifacts.manifest import Check, Plan
+from ..recipes.draft import Options
+from ..recipes.families import Prepared, prepare
+from ..runtime.execution.loader import weight_reader
+from .checks.measures import BOUNDS, relative, worst
+from .order import Location
+
+
+def read_like(bundle: Bundle, model: Location, codec: Location | None = None, *, exact: bool = False) -> Prepared:
+    """Refuses a model that needs other programs. A fine-tune leaves the codec alone, so by default it is the bundle's.
+
+    `exact` gives the model unquantised and with no codec, whatever programs that needs.
+    """
+    plan = bundle.manifest.plan
+    options = Options(
+        dtype=plan.dtype,
+        context=plan.decoder.context,
+        codec="none" if codec is None or exact else os.fspath(codec),
+        quantize=None if exact else plan.quantize,
+        only_frame=not plan.decoder.backbone,
+        state_dtype=None if plan.decoder.recurrent == "float32" else plan.decoder.recurrent,
+    )
+    prepared = prepare(os.fspath(model), options)
+    if exact:
+        return prepared
+    if codec is None and plan.codec and prepared.plan.decoder.frames:
+        prepared = _with_codec_of(bundle, prepared)
+    prepared = replace(prepared, plan=_no_wider_than(plan, prepared.plan))
+    difference = _difference(plan, prepared.plan)
+    if difference:
+        raise Error(
+            f"{model} does not fit the programs of {bundle.name}: {difference}. "
+            "Only a model of the same shape does; make this one a bundle of its own with `framekiln build`."
+        )
+    return prepared
+
+
+def compare_stored(bundle: Bundle, prepared: Prepared) -> list[Check]:
+    """What outputs on a few prompts cannot show: that every row of every weight, and the prompts, are the model's."""
+    ours = bundle.manifest.plan
+    theirs = prepared.plan
+    read = weight_reader(bundle, torch.device("cpu"))
+    comparable = ours.routines == theirs.routines
+    errors = [torch.tensor([0.0 if comparable else torch.inf])]
+    for name, wanted in prepared.weights.items() if comparable else ():
+        if not torch.equal(found := read(name), wanted):
+            rows = zip(torch.atleast_2d(found).split(1024), torch.atleast_2d(wanted).split(1024), strict=True)
+            errors += [relative(*pair) for pair in rows]
+    differing = (ours.prompt != theirs.prompt) + sum(
+        name not in bundle.manifest.files or bundle.file(name).read_bytes() != content
+        for name, content in prepared.files.items()
+    )
+    rounding = max(torch.finfo(getattr(torch, ours.dtype)).eps / 2, BOUNDS["float32"])  # of tables made elsewhere
+    return [worst("weights", errors, rounding), Check("prompt", "parts that differ", float(differing), 0.0)]
+
+
+def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
+    old = bundle.manifest.plan
+    new = prepared.plan
+    routines = {name: calls for name, calls in old.routines.items() if name.startswith("codec.")}
+    calls = [call for routine in routines.values() for call in routine]
+    names = {bound if isinstance(bound, str) else bound.name for call in calls for bound in call.weights.values()}
+    names |= set(old.codec.encoder.weights.values()) if old.codec and old.codec.encoder else set()
+    read = weight_reader(bundle, torch.device("cpu"), quick=False)
+    plan = msgspec.structs.replace(
+        new,
+        codec=old.codec,
+        routines=new.routines | routines,
+        programs={call.program: old.programs[call.program] for call in calls} | new.programs,
+        state=new.state | {name: old.state[name] for call in calls for name in call.state.values()},
+    )
+    return replace(prepared, plan=plan, weights=prepared.weights | {name: read(name) for name in names})
+
+
+def _no_wider_than(old: Plan, new: Plan) -> Plan:
+    """A bundle's program may lack a dimension that is for GPUs only. It takes the same weights."""
+    kept = {
+        name: ours for name, theirs in new.programs.items() if (ours := old.programs.get(name)) == theirs.narrowed()
+    }
+    return msgspec.structs.replace(new, programs=new.programs | kept)
+
+
+def _difference(old: Plan, new: Plan) -> str | None:
+    """The first way in which `new` needs code that `old` lacks. The number of layers is none: they share a program."""
+    if old.family != new.family:
+        return f"it is {new.family}, not {old.family}"
+    if old.decoder.columns != new.decoder.columns:
+        return "its vocabulary or its codebooks have other sizes"
+    if old.codec and not new.codec:
+        return "it has no codec"
+    for name in old.programs | new.programs:
+        ours = old.programs.get(name)
+        theirs = new.programs.get(name)
+        if ours is None or theirs is None:
+            return f"it {'needs' if theirs else 'has no use for'} a program {name}"
+        for key in ours.inputs | theirs.inputs:
+            before = ours.inputs.get(key)
+            if before != (after := theirs.inputs.get(key)):
+                shapes = [list(spec.shape) if spec else "absent" for spec in (after, before)]
+                return "the input {} of {} is {}, not {}".format(key, name, *shapes)
+        if ours != theirs or list(ours.inputs) != list(theirs.inputs):
+            return f"{name} has the constants {theirs.config}, not {ours.config}"
+    return None

@@ -1,0 +1,1 @@
+"""A recipe for each codec, chosen by its `model_type`."""

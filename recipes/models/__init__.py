@@ -1,0 +1,1 @@
+"""A recipe for each model family, over the toolkit in the folder above."""

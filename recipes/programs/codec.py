@@ -1,0 +1,82 @@
+"""The codecs' programs. They are float32 throughout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count, takewhile
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...kernels.ops import Ops
+from .base import Definition, Tensors
+from .transformer import Block
+
+DILATIONS = (1, 3, 9)  # of the residual units in each stage of the codec
+
+
+@dataclass(frozen=True)
+class WindowBlock(Block):
+    """The block of a codec stage. `positions` counts frames; `clock` is the stage's tokens a frame, and its window."""
+
+    def product(self, ops: Ops) -> Callable[..., Tensor]:
+        return ops.matmul_invariant
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        rate, window = t["clock"].unbind()
+        return self._attend(ops.attend_window, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
+
+
+@dataclass(frozen=True)
+class Project(Definition):
+    """A float32 affine map."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        return (ops.matmul_invariant(t["x"], t["weight"], t["bias"]),)
+
+
+@dataclass(frozen=True)
+class Quantize(Definition):
+    """One round of a residual quantiser: the code nearest by cosine, and what it leaves of `x`."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("code", "x")
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        # The code space is 8 wide, too narrow to be worth a tuned matrix product.
+        query = (t["x"][:, None, :] * t["down"]).sum(-1) + t["down_bias"]
+        code = torch.sum(query[:, None, :] * t["directions"], dim=-1).argmax(-1)
+        return code, t["x"] - t["table"].index_select(0, code)
+
+
+@dataclass(frozen=True)
+class Synthesise(Definition):
+    """A DAC decoder with no final tanh: codes [count, codebooks] to samples.
+
+    Frames from `length` on are zeros to every convolution, so the samples before them are those of a shorter input.
+    """
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        def within(x: Tensor) -> Tensor:
+            return torch.where(torch.arange(x.shape[2], device=x.device) < length, x, 0.0)
+
+        def snake(x: Tensor, name: str) -> Tensor:
+            alpha = t[f"{name}_alpha"]
+            return within(x + (alpha * x).sin().square() * (alpha + 1e-9).reciprocal())
+
+        def convolve(x: Tensor, name: str, dilation: int = 1) -> Tensor:
+            padding = t[name].shape[2] // 2 * dilation
+            return F.conv1d(x, t[name], t[f"{name}_bias"], padding=padding, dilation=dilation)
+
+        length = t["length"]
+        x = convolve(within(t["table"][t["rows"] + t["offsets"]].sum(1).T[None]), "first")
+        for up in takewhile(t.__contains__, (f"up{stage}" for stage in count())):
+            stride = t[up].shape[2] // 2
+            x = F.conv_transpose1d(snake(x, up), t[up], t[f"{up}_bias"], stride, (stride + 1) // 2, stride % 2)
+            length = length * stride
+            for dilation in DILATIONS:
+                wide = f"{up}_wide{dilation}"
+                narrow = f"{up}_narrow{dilation}"
+                x = x + convolve(snake(convolve(snake(x, wide), wide, dilation), narrow), narrow)
+        return (convolve(snake(x, "last"), "last").flatten(),)

@@ -1,0 +1,110 @@
+"""A decoder's programs: embedding, transformer blocks, norms, adapters and heads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from torch import Tensor
+
+from ...kernels.linear.matvec import normalise
+from ...kernels.ops import Ops
+from .base import Definition, Tensors, apply
+
+
+@dataclass(frozen=True)
+class Embed(Definition):
+    """Sum one table row for each column of `rows`. A column's ids start at its offset in the table."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        return (t["table"][t["rows"] + t["offsets"]].float().sum(1),)
+
+
+@dataclass(frozen=True)
+class Block(Definition):
+    """A pre-norm transformer block over any number of new rows of a sequence.
+
+    Given `projected`, the rows' q, k and v from a table, it has no first norm or qkv matrix.
+    """
+
+    activation: str
+    eps: float
+    writes: ClassVar[tuple[str, ...]] = ("keys", "values")
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        product = self.product(ops)
+        x = t["x"]
+        qkv = t["projected"] if "projected" in t else apply(product, t, "qkv", x, "norm1", eps=self.eps)
+        x = apply(product, t, "out", self.attention(ops, qkv, t), residual=self.shortcut(ops, t))
+        inner = apply(product, t, "up", x, "norm2", eps=self.eps, activation=self.activation)
+        return (apply(product, t, "down", inner, residual=x),)
+
+    def product(self, ops: Ops) -> Callable[..., Tensor]:
+        return ops.matmul
+
+    def shortcut(self, ops: Ops, t: Tensors) -> Tensor:
+        """What attention's result is added to."""
+        return t["x"]
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        return self._attend(ops.attend, qkv, t, t["positions"], span=t["span"].shape[0])
+
+    def _attend(self, op: Callable[..., Tensor], qkv: Tensor, t: Tensors, positions: Tensor, **reach: object) -> Tensor:
+        caches = (t["keys"], t["values"], t["slots"])
+        norms = (t.get("q_norm"), t.get("k_norm"), self.eps)
+        return op(qkv, *caches, positions, t.get("frequencies"), *norms, **reach)
+
+
+@dataclass(frozen=True)
+class StepBlock(Block):
+    """The block for one new row of each sequence."""
+
+    def product(self, ops: Ops) -> Callable[..., Tensor]:
+        return ops.matvec
+
+    def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
+        return self._attend(ops.attend_one, qkv, t, t["positions"], span=t["span"].shape[0])
+
+
+@dataclass(frozen=True)
+class Norm(Definition):
+    eps: float
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        return (normalise(t["x"], t["norm"], t.get("norm_bias"), self.eps),)
+
+
+@dataclass(frozen=True)
+class Adapter(Definition):
+    """From one width to another: a matrix, or with `up` a bare SwiGLU."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        x = apply(ops.matvec, t, "up", t["x"], activation="swiglu") if "up" in t else t["x"]
+        return (apply(ops.matvec, t, "down", x),)
+
+
+@dataclass(frozen=True)
+class Head(Definition):
+    """Final norm, logits and the draw. With `adapter_eps`, an adapter and a second norm come before the logits.
+
+    Of the tables `feedback` and `feedback_qkv`, the first `tables` are looked up at the drawn id, and give the next
+    local step its `x` and `projected`.
+    """
+
+    eps: float
+    tables: int
+    adapter_eps: float | None = None
+    pinned: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("logits", "code", "x", "projected")[: 2 + self.tables]
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        if self.adapter_eps is None:
+            logits = apply(ops.matvec, t, "head", t["x"], "norm", eps=self.eps)
+        else:
+            inner = apply(ops.matvec, t, "up", t["x"], "norm", eps=self.eps, activation="swiglu")
+            adapted = apply(ops.matvec, t, "down", inner)
+            logits = apply(ops.matvec, t, "head", adapted, "head_norm", eps=self.adapter_eps)
+        tables = [t[name] for name in ("feedback", "feedback_qkv")[: self.tables]]
+        return logits, *ops.sample(logits, t["controls"], t["seen"], t["slots"], t["pairs"], tables, self.pinned)

@@ -1,0 +1,1 @@
+"""Codes to audio, and clips to codes."""

@@ -1,0 +1,89 @@
+"""Codes to audio by a decoder that looks both ways, in windows that overlap by as far as it can see."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...artifacts.manifest import Codec
+from ..execution.executor import Executor, Routine, State
+from ..execution.graphs import Graphs, buckets
+from .higgs_encoder import HiggsEncoder
+from .protocol import Span
+
+
+@contextmanager
+def exact_convolutions(device: torch.device) -> Iterator[None]:
+    """cuDNN's float32 is TF32 unless it is told otherwise."""
+    backend = torch.backends.cudnn if device.type == "cuda" else torch.backends.mkldnn
+    conv = backend.conv  # type: ignore[attr-defined]
+    before = conv.fp32_precision
+    conv.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        conv.fp32_precision = before
+
+
+class BidirectionalCodec:
+    """A window is padded to a bucket even without graphs: convolution libraries plan anew for each length."""
+
+    mixes = False
+
+    def __init__(self, executor: Executor, spec: Codec, graphs: Graphs) -> None:
+        self.spec = spec
+        self._executor = executor
+        device = executor.device
+        self.state = State(executor.plan, 1, device)
+        self._codes = torch.zeros((spec.max_chunk, spec.codebooks), dtype=torch.int64, device=device)
+        self._length = torch.zeros(1, dtype=torch.int64, device=device)
+        run = partial(_decode, executor.routine("codec.decode", self.state), self._length)
+        sizes = reversed(buckets(spec.max_chunk, 32, 4))
+        with exact_convolutions(device):
+            self._windows = {size: graphs.capture(partial(run, self._codes[:size])) for size in sizes}
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """The first codebooks' codes [frames, n] -> samples [frames * hop] on the host."""
+        spec = self.spec
+        done = 0
+        codes = F.pad(codes, (0, spec.codebooks - codes.shape[1]), value=spec.codebook_size)
+        pieces = [torch.empty(0, dtype=torch.float32)]
+        while done < len(codes):
+            start = max(0, done - spec.reach)
+            window = codes[start : start + spec.max_chunk]
+            stop = len(window) - spec.reach * (start + len(window) < len(codes))
+            self._codes[: len(window)].copy_(window)
+            self._length.fill_(len(window))
+            with exact_convolutions(self._executor.device):
+                samples = self._windows[min(size for size in self._windows if size >= len(window))]()
+            pieces.append(samples[(done - start) * spec.hop : stop * spec.hop].cpu())
+            done = start + stop
+        return torch.cat(pieces)
+
+    def decode_many(self, spans: Sequence[Span]) -> list[Tensor]:
+        return [self.decode(span.codes)[None] for span in spans]
+
+    def encode(self, waveform: Tensor) -> Iterator[Tensor]:
+        with self.encoder() as encoder:
+            codes = encoder.encode(waveform[0])
+        del encoder  # which holds the weights, for as long as this generator lives
+        yield codes
+
+    @contextmanager
+    def encoder(self) -> Iterator[HiggsEncoder]:
+        """Its weights load on first use, and stay until `unload_encoder`."""
+        assert self.spec.encoder is not None
+        weights = {name: self._executor.weight(stored) for name, stored in self.spec.encoder.weights.items()}
+        with exact_convolutions(self._executor.device):
+            yield HiggsEncoder(self.spec, self.spec.encoder, weights)
+
+    def unload_encoder(self) -> None:
+        for stored in self.spec.encoder.weights.values() if self.spec.encoder else ():
+            self._executor.loaded.pop(stored, None)
+
+
+def _decode(routine: Routine, length: Tensor, codes: Tensor) -> Tensor:
+    return routine(rows=codes, length=length)["x"]

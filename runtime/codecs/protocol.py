@@ -1,0 +1,37 @@
+"""What the rest of the runtime asks of any codec."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from ...artifacts.manifest import Codec
+from ..execution.executor import State
+
+
+class Span(NamedTuple):
+    """Codes [frames, n] that continue a slot's stream at frame `position`."""
+
+    slot: int
+    position: int
+    codes: Tensor
+
+
+class AudioCodec(Protocol):
+    """Not thread-safe: its owner holds a lock, and calls it within `executor.active()`."""
+
+    spec: Codec
+    state: State
+    mixes: bool  # whether one call takes frames of many streams
+
+    def decode_many(self, spans: Sequence[Span]) -> list[Tensor]:
+        """A waveform [channels, frames * hop] on the host for each span. Those of one slot must be in order.
+
+        A bidirectional codec keeps no state, so to it each span is a whole utterance.
+        """
+
+    def encode(self, waveform: Tensor) -> Iterator[Tensor]:
+        """[channels, samples] -> codes [frames, codebooks] on the host, in parts. Other calls may come between."""
+
+    def unload_encoder(self) -> None:
+        """Give back the memory that only encoding needs."""

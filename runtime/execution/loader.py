@@ -1,0 +1,108 @@
+"""A bundle's native code and weights, loaded with no compiler and no part of torch's compiler stack."""
+
+import warnings
+from collections.abc import Callable, Mapping
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...artifacts.bundle import CURE, WEIGHTS, Bundle
+from ...artifacts.errors import Error, MisfitError
+from ...artifacts.manifest import Build, Pins, form_name
+from ...artifacts.target import misfit, resolve_device
+from .backends import BACKENDS
+from .executor import Executor, Runner
+from .variants import Variants, extend_command
+
+
+def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tuple[Build, torch.device]:
+    """The build to run here, and where, or a refusal. This comes before any native code loads.
+
+    With no device named, a GPU comes first. Of several builds that fit, the one made for the most capable processor,
+    and then the one added last.
+    """
+    builds = sorted(bundle.manifest.builds, key=lambda build: len(build.target.cpu_features))[::-1]
+    kinds = {build.target.device for build in builds}
+    usable = sorted(kinds - (set() if torch.cuda.is_available() else {"cuda"}), reverse=True) or ["cpu"]
+    places = [resolve_device(name) for name in (usable if device is None else [device])]
+    reasons = []
+    for place in places:
+        for build in [build for build in builds if build.target.device == place.type] or builds:
+            reason = misfit(build.target, place) or _backend_misfit(build)
+            if reason:
+                reasons.append(reason)
+                continue
+            if place != places[0]:
+                warnings.warn(f"Running on the CPU: the bundle's GPU code was built {reasons[0]}.", stacklevel=2)
+            return build, place
+    no_gpu = " (torch finds no GPU here)" * ("cuda" in kinds and not torch.cuda.is_available())
+    raise MisfitError(
+        f"{bundle.name} was built {'; and '.join(dict.fromkeys(reasons))}{no_gpu}. "
+        f"To add programs for this machine, run on it: {extend_command(bundle, places[0].type)}"
+    )
+
+
+def _backend_misfit(build: Build) -> str | None:
+    for name, wanted in build.backends.items():
+        if name not in BACKENDS:
+            return f"with the back end {name!r}, which this framekiln lacks"
+        try:
+            found = BACKENDS[name].version()
+        except Error as error:
+            return f"with a library that is missing here ({error})"
+        if wanted != found:
+            return f"for {name} {wanted}, and this machine has {found}"
+    return None
+
+
+def load_programs(bundle: Bundle, build: Build, device: torch.device) -> dict[str, Runner]:
+    """Each artifact by its name. Every file is checked before the first one loads."""
+    paths = {name: bundle.file(name) for name in sorted(build.files)}
+    programs = bundle.manifest.plan.programs
+    return {
+        artifact.name: BACKENDS[artifact.backend].load(
+            paths[artifact.file],
+            programs[artifact.program],
+            device,
+            None if artifact.cache is None else paths[artifact.cache].read_bytes(),
+        )
+        for artifact in build.artifacts
+    }
+
+
+def compiled_executor(
+    bundle: Bundle,
+    build: Build,
+    device: torch.device,
+    programs: Mapping[str, Runner] | None = None,
+    weight: Callable[[str], Tensor] | None = None,
+) -> Executor:
+    """It loads its own `programs`, and reads each `weight` itself, unless it is given them."""
+    plan = bundle.manifest.plan
+    weight = weight or weight_reader(bundle, device)
+    runners = programs or load_programs(bundle, build, device)
+
+    def runner(name: str, batch: int, pins: Pins) -> Runner:
+        return runners[form_name(name, *plan.programs[name].form(batch, pins))]
+
+    return Executor(plan, device, weight, runner, Variants.of(bundle, build), build.overlapping)
+
+
+def weight_reader(bundle: Bundle, device: torch.device, *, quick: bool = True) -> Callable[[str], Tensor]:
+    """Weights are read when a routine first binds them, so an encoder that is never used takes no memory."""
+    path = bundle.file(WEIGHTS, quick=quick)
+    try:
+        file = safe_open(path, "pt", backend="pread")  # a mapping would stay resident, as a second copy
+    except (SafetensorError, OSError) as error:
+        raise Error(f"{path} is damaged ({error}). {CURE}") from error
+
+    def read(name: str) -> Tensor:
+        try:
+            return file.get_tensor(name).to(device, copy=True)  # torch's own memory is aligned; the reader's may not be
+        except SafetensorError as error:
+            raise Error(f"{path} lacks the tensor {name}. {CURE}") from error
+        except torch.OutOfMemoryError as error:
+            raise Error(f"{device} has too little free memory for this bundle's weights. Free some.") from error
+
+    return read

@@ -1,0 +1,44 @@
+"""ONNX models, run by ONNX Runtime on the CPU."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...artifacts.errors import Error
+from ...artifacts.manifest import Program
+from .deferred_writes import OPSET, PortableRunner
+
+
+def _library() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Error("The onnx back end needs onnxruntime. Install framekiln's `onnx` extra.") from error
+    return onnxruntime
+
+
+def version() -> str:
+    """The files are standard, so any release that reads their operators will do."""
+    _library()
+    return f"opset {OPSET}"
+
+
+class OnnxRunner(PortableRunner):
+    def __init__(self, path: Path, program: Program, device: torch.device, cache: bytes | None) -> None:
+        library = _library()
+        options = library.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        # Each program has threads of its own, which would otherwise spin on while the next program needs the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = library.InferenceSession(path.read_bytes(), options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # the library's errors share no base class
+            reason = str(error).partition("\n")[0]
+            raise Error(f"ONNX Runtime cannot load {path}: {reason}. Upgrade onnxruntime.") from error
+        super().__init__(program, (value.name for value in self._session.get_inputs()))
+
+    def _run(self, inputs: dict[str, Tensor]) -> list[Tensor]:
+        arrays = {name: tensor.numpy() for name, tensor in inputs.items()}  # views: no weight or cache is copied
+        return [torch.from_numpy(array) for array in self._session.run(self._outputs, arrays)]

@@ -1,0 +1,1 @@
+"""OmniVoice's rules for text, lengths and audio."""

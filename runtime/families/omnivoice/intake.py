@@ -1,0 +1,242 @@
+"""What a caller passes to OmniVoice, checked and turned into jobs. Every length is known before any work starts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....artifacts.bundle import Bundle
+from ....artifacts.errors import Error, check_count
+from ....artifacts.manifest import Prompt
+from ....artifacts.masking import MOST_CONTEXT
+from ...execution.variants import Variants
+from ...masked.scheduling import MaskedJob
+from ...masked.settings import TEXT_SETTINGS, MaskedSettings
+from ...stepwise.intake import Encode, check_text, normalised, resolve_voices
+from ...text.chunking import is_speakable
+from ...text.tokenizer import open_tokenizer
+from ...voice import Voice, check_codes
+from .duration import estimate, paced
+from .style import description, language_id
+from .text import around_tags, combine, sentences, split, with_end_mark
+
+BUILDER = "omnivoice"
+_MOST_CANDIDATES = 1024
+_SHORTEST_FORCED = 16  # characters: a text is not cut finer than this to make it fit
+
+
+class Script(NamedTuple):
+    """What all the chunks of a text share."""
+
+    language: str | None
+    instruction: str | None
+    voice: Voice | None
+
+    @property
+    def pace(self) -> tuple[str, float] | None:
+        return (self.voice.transcript, len(self.voice.codes)) if self.voice and self.voice.transcript else None
+
+
+class MaskedIntake:
+    def __init__(self, bundle: Bundle, prompt: Prompt, variants: Variants) -> None:
+        self._plan = bundle.manifest.plan
+        self._ids = prompt.ids
+        self._variants = variants
+        self._decoder = decoder = self._plan.decoder
+        if prompt.builder != BUILDER or decoder.frames is None or decoder.masked is None:
+            raise Error(f"This bundle has {prompt.builder} prompts, which this framekiln lacks. Upgrade it.")
+        self._frames = decoder.frames
+        self._mask = decoder.masked.mask_id
+        path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
+        self.tokenizer = open_tokenizer(prompt, path, self._frames.slot_id)
+
+    def jobs(
+        self, prompt: object, given: Mapping[str, Any], encode: Encode, *, by_sentence: bool = False
+    ) -> list[MaskedJob]:
+        """One job for each of the `n` candidates."""
+        settings = MaskedSettings.check(self._plan, given)
+        count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
+        if isinstance(prompt, str):
+            text = normalised(prompt, given.get("normalize"))
+            if not is_speakable(text):
+                raise Error("The text has nothing to say. Give at least one letter or digit.")
+            job = self._text_job(text, self._script(settings, text, encode), settings, by_sentence)
+        else:
+            job = self._rows_job(prompt, settings)
+        return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
+
+    def check(self, given: Mapping[str, Any], encode: Encode) -> None:
+        """Refuse what no text could be spoken with. A duration may suit a longer text, so it is left out."""
+        settings = MaskedSettings.check(self._plan, given)
+        check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
+        self._text_job("A", self._script(settings, "A", encode), replace(settings, frames=None), by_sentence=False)
+
+    def _script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
+        given = settings.given
+        if "text_rows" in given:
+            raise Error("text_rows applies to prompt rows, and this prompt is text. Leave it out.")
+        odd = [name for name in ("language", "instruction") if not isinstance(given.get(name, ""), str)]
+        if odd:
+            raise Error(f"{odd[0]} must be text, not {given[odd[0]]!r}.")
+        style = language_id(given.get("language")), description(given.get("instruction"), text)
+        if isinstance(given.get("voice"), list) and len(given["voice"]) > 1:
+            raise Error("OmniVoice takes one voice. Give a single clip.")
+        for voice in resolve_voices(given.get("voice"), given.get("transcript"), encode):
+            codebooks = len(self._decoder.columns) - 1
+            voice.check(self._plan.codec, codebooks, self._mask)
+            if voice.codes.shape[1] > codebooks:  # all that tells, where the voice or the bundle names no codec
+                raise Error(
+                    f"This voice has {voice.codes.shape[1]} codebooks and OmniVoice has {codebooks}, so another codec "
+                    "made it. Encode its clip again with an OmniVoice bundle."
+                )
+            if voice.transcript is None or not is_speakable(check_text("The transcript", voice.transcript)):
+                raise Error("OmniVoice clones a voice from a clip and the words that it says. Give the transcript too.")
+            return Script(*style, replace(voice, codes=voice.codes.cpu(), transcript=with_end_mark(voice.transcript)))
+        return Script(*style, None)
+
+    def _text_job(self, text: str, script: Script, settings: MaskedSettings, by_sentence: bool) -> MaskedJob:
+        """Long text is cut by the model's own rule, and then finer for as long as some chunk exceeds the context."""
+        if by_sentence and settings.frames is None:
+            parts = [(part, estimate(part, script.pace, settings.speed)) for part in sentences([text])]
+        else:
+            parts = [(text, settings.frames or estimate(text, script.pace, settings.speed))]
+        threshold, wanted = settings.chunking
+        chunks = [
+            chunk
+            for part, frames in parts
+            for chunk in (split(part, math.floor(wanted / (frames / len(part)))) if frames > threshold else [part])
+        ]
+        chunks = chunks if len(chunks) > 1 else [text]
+        usual = math.floor(wanted * len(text) / sum(frames for _, frames in parts))
+        # A lone sentence of a stream may be the voice of others that are yet to come, so it leaves them room if it can.
+        leads = by_sentence and len(parts) == 1 and not (script.voice or settings.frames)
+        context = self._decoder.context
+        fitting = None
+        for finer in _ever_finer(chunks, usual):
+            job, rows = self._chunked(text, finer, script, settings)
+            if rows <= context:
+                if not leads or len(job.prompts[0][0]) + job.budgets[0] <= context // 2:
+                    return job
+                fitting = fitting or job
+        if fitting is None:
+            raise self._too_long(rows, _cure(script, settings))
+        return fitting
+
+    def _chunked(
+        self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
+    ) -> tuple[MaskedJob, int]:
+        """The job, and the rows of its longest chunk. With no voice, the first chunk is the others' reference."""
+        least, most = settings.bounds
+        voice = script.voice
+        pace = script.pace
+        speed = estimate(text, pace) / settings.frames if settings.frames else settings.speed
+        prompts = []
+        wanted = []
+        budgets = []
+        longest = 0
+        reference = len(voice.codes) if voice else 0
+        for chunk in chunks:
+            whole = settings.frames if len(chunks) == 1 else None
+            wanted.append(whole or estimate(chunk, pace, speed))
+            budgets.append(int(min(most, max(least, wanted[-1]))))
+            rows = self._text_rows(script, chunk, pace[0] if pace else None, settings.denoise)
+            longest = max(longest, len(rows) + reference + budgets[-1])
+            prompts.append([torch.cat((rows, self._audio_rows(voice.codes))) if voice else rows])
+            if pace is None:  # without its speed, its bounds or its stretch, which each later chunk gets for itself
+                pace = (chunk, min(wanted[0] * speed, paced(chunk)) or 1.0)
+                reference = budgets[0]
+
+        def in_voice(chunk: int, reference: Tensor) -> list[Tensor]:
+            return [torch.cat((prompts[chunk][0], self._audio_rows(reference)))]
+
+        job = MaskedJob(
+            settings,
+            prompts,
+            texts=chunks,
+            budgets=budgets,
+            in_voice=None if voice else in_voice,
+            level=voice.level if voice else None,
+            ending="length" if max(wanted) > most else "stop",
+        )
+        return job, longest
+
+    def _rows_job(self, prompt: object, settings: MaskedSettings) -> MaskedJob:
+        """Upstream's rows: a text row has its id in every column, and the reference's frames follow the text."""
+        given = settings.given
+        codebooks = len(self._decoder.columns) - 1
+        unused = [name for name in TEXT_SETTINGS if name in given]
+        if unused:
+            raise Error(f"{unused[0]} applies to a text prompt, and this prompt is already rows. Leave it out.")
+        if not isinstance(prompt, Tensor) or prompt.dtype != torch.int64 or prompt.shape[1:] != (codebooks,):
+            found = f"{prompt.dtype} {list(prompt.shape)}" if isinstance(prompt, Tensor) else type(prompt).__name__
+            raise Error(f"A prompt is text or an int64 tensor [rows, {codebooks}], not {found}.")
+        if not len(prompt):
+            raise Error("The prompt is empty. Give at least one token.")
+        if settings.frames is None:
+            raise Error("A length cannot be estimated from prompt rows. Give frames or duration.")
+        count = check_count("text_rows", given.get("text_rows", len(prompt)), 1, len(prompt))
+        text = prompt[:count].cpu()
+        codes = prompt[count:].cpu()
+        odd = ((text != text[:, :1]) | (text < 0) | (text >= self._frames.slot_id)).any(1).nonzero()
+        if len(odd):
+            raise Error(
+                f"Prompt row {int(odd[0])} is no text row, which has one id below {self._frames.slot_id} in every "
+                "column. Say with text_rows how many rows are text."
+            )
+        check_codes("The codes after the text rows", codes, range(codebooks, codebooks + 1), self._mask)
+        if len(codes) and "denoise" in given and settings.denoise != (int(text[0, 0]) == self._ids["denoise"]):
+            raise Error("denoise is the first token of a prompt, and these rows say otherwise. Leave it out.")
+        rows = len(prompt) + settings.frames
+        if rows > self._decoder.context:
+            raise self._too_long(rows, "Ask for fewer frames, pass text so that it can be split")
+        joined = torch.cat((self._id_rows(text[:, 0].tolist()), self._audio_rows(codes)))
+        return MaskedJob(settings, [[joined]], budgets=[settings.frames])
+
+    def _text_rows(self, script: Script, text: str, transcript: str | None, denoise: bool) -> Tensor:
+        fields = {"lang": [script.language or "None"], "instruct": [script.instruction or "None"]}
+        ids = [self._ids["denoise"]] * (denoise and transcript is not None)
+        for name, parts in (fields | {"text": around_tags(combine(text, transcript))}).items():
+            inner = (token for part in parts for token in self.tokenizer.encode(part))
+            ids += [self._ids[f"{name}_start"], *inner, self._ids[f"{name}_end"]]
+        return self._id_rows(ids)
+
+    def _id_rows(self, ids: list[int]) -> Tensor:
+        rows = torch.full((len(ids), len(self._decoder.columns)), self._frames.pad_code)
+        rows[:, 0] = torch.tensor(ids)
+        return rows
+
+    def _audio_rows(self, codes: Tensor) -> Tensor:
+        return torch.cat((codes.new_full((len(codes), 1), self._frames.slot_id), codes), dim=1)
+
+    def _too_long(self, rows: int, cure: str) -> Error:
+        if rows <= MOST_CONTEXT:
+            cure += f", or run: {self._variants.rebuild} --context {1 << (rows - 1).bit_length()}"
+        return Error(
+            f"The prompt and its frames take {rows} rows, more than this bundle's context of {self._decoder.context}. "
+            + cure
+            + "." * (rows > MOST_CONTEXT)
+        )
+
+
+def _ever_finer(chunks: list[str], usual: int) -> Iterator[list[str]]:
+    """The chunks as they are, and then cut to fewer and fewer characters, from the `usual` number down."""
+    yield chunks
+    length = min(max(usual, _SHORTEST_FORCED), max(map(len, chunks)) * 3 // 4)
+    while length >= _SHORTEST_FORCED:
+        yield [piece for chunk in chunks for piece in split(chunk, length, force=True)]
+        length = length * 3 // 4
+
+
+def _cure(script: Script, settings: MaskedSettings) -> str:
+    """For a text that does not fit however it is cut. It names only what the caller gave."""
+    cures = {
+        "use a shorter voice clip with its whole transcript": script.voice,
+        "ask for a shorter duration": settings.frames,
+        "raise speed": settings.speed < 1,
+        "lower min_frames": settings.bounds[0] > 1,
+    }
+    named = " or ".join(cure for cure, applies in cures.items() if applies)
+    return named.capitalize() or "Shorten any long run of digits, symbols or spaces"

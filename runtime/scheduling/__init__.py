@@ -1,0 +1,1 @@
+"""Continuous batching: requests from the queue to their output."""

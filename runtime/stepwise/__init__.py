@@ -1,0 +1,1 @@
+"""The loop that draws one frame or token after another."""

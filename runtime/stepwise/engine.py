@@ -1,0 +1,209 @@
+"""The decode loop for frames and tokens alike: admit a request, advance some slots, collect what they drew."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from ...artifacts.controls import NOT_FINITE
+from ...artifacts.errors import Error
+from ..execution.executor import Executor, State, too_many_slots
+from ..execution.graphs import Graphs
+from ..execution.variants import Variants
+from .slots import Request, Slots
+from .step import Step, Trace
+
+
+def not_finite() -> Error:
+    return Error(
+        "The model's logits became NaN or infinite. Run `framekiln verify` on the bundle; "
+        "if it is float16, rebuild it with --dtype bfloat16 or float32."
+    )
+
+
+@dataclass
+class Run:
+    """A request in its slot; a guided one has a second, for the neutral branch."""
+
+    request: Request
+    slots: Sequence[int]
+    drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
+    finish_reason: str | None = None
+
+    @property
+    def position(self) -> int:
+        return len(self.request.rows) - 1 + len(self.drawn)
+
+    @property
+    def length(self) -> int:
+        """The steps that gave output. The one that decides to stop gives no frame."""
+        return len(self.drawn) - (self.finish_reason == "stop")
+
+    @property
+    def remaining(self) -> int:
+        return len(self.request.draws) - len(self.drawn)
+
+    def collect(self, steps: list[list[int]]) -> None:
+        for codes in steps:
+            if NOT_FINITE in codes:
+                self.finish_reason = "error"
+                return
+            self.drawn.append(codes)
+            if codes[0] in self.request.stop_ids:
+                self.finish_reason = "stop"
+                return
+        if not self.remaining:
+            self.finish_reason = "length"
+
+
+class Engine:
+    """Not thread-safe: its owner holds a lock, and calls it within `executor.active()`.
+
+    With no `prefill_chunk` it runs no backbone, and its caller puts each step's hidden states in the slots.
+    """
+
+    def __init__(
+        self, executor: Executor, graphs: Graphs, variants: Variants, slots: int, prefill_chunk: int | None
+    ) -> None:
+        self.decoder = executor.plan.decoder
+        self._device = executor.device
+        self.variants = variants
+        batches = variants.batches
+        self._graphed = graphs.enabled
+        self.state = State(executor.plan, slots, self._device)
+        self._prefill = executor.routine("prefill", self.state) if prefill_chunk else None
+        try:
+            self.slots = Slots(self.decoder, slots, self._device)
+        except RuntimeError as error:
+            raise too_many_slots(slots) from error
+        calls = executor.plan.routines["prefill"] if prefill_chunk else []
+        # Of each state that prefill writes: whether a prompt of n rows leaves all but the first n entries unused.
+        self._prefilled = {
+            name: key in ("keys", "values") or not self.decoder.recurrent
+            for call in calls
+            for key, name in call.state.items()
+        }
+        most_rows = (executor.plan.programs[call.program].dimensions["count"].most for call in calls)
+        self._prefill_chunk = prefill_chunk and min(prefill_chunk, *most_rows)
+        self.launched = 0  # row-steps so far
+        self.free = list(reversed(range(slots)))
+        self.capacity = min(slots, max(batches))  # rows that can advance together
+        largest = min(size for size in batches if size >= self.capacity)
+        sizes = sorted((size for size in batches if size <= largest), reverse=True)  # the rest fit the first's memory
+        self._steps = {
+            (size, variant): Step(executor, self.state, self.slots, size, pins, bool(prefill_chunk))
+            for size, (variant, pins) in product(sizes, enumerate(variants.sampling))
+        }
+        # A truncated request runs the shortest graph that has its codebooks.
+        channels = len(self.decoder.channels)
+        frames = self.decoder.frames
+        self._depths = [1 + n_vq for n_vq in (4, 8, 16, 32) if frames and frames.truncates and 1 + n_vq < channels]
+        self._depths.append(channels)
+        self._replays = {}
+        for step, depth in product(self._steps.values(), self._depths):
+            self.slots.positions.zero_()
+            self._replays[step, depth] = graphs.capture(partial(step, self.decoder.context, depth))
+
+    def check_width(self, rows: int) -> None:
+        if rows > max(self.variants.batches):
+            raise self.variants.too_few_rows("Guidance takes two rows of a batch", rows)
+        if rows > self.capacity:
+            raise Error("Guidance takes two rows of a batch. Load with two slots or more.")
+
+    def acquire(self, count: int = 1) -> list[int]:
+        return [self.free.pop() for _ in range(count)]
+
+    def release(self, slots: Sequence[int]) -> None:
+        self.free += slots
+
+    def admit(self, slots: Sequence[int], request: Request) -> Run:
+        """Prefill and start a request in one go."""
+        return self.admit_all(slots, [request])[0]
+
+    def admit_all(self, slots: Iterable[int], requests: Sequence[Request]) -> list[Run]:
+        """`admit` for each request, taking slots in turn. Equal prompts are prefilled once."""
+        free = iter(slots)
+        holders = dict[bytes, int]()
+        runs = []
+        for request in requests:
+            runs.append(run := Run(request, [next(free) for _ in request.branches]))
+            for slot, rows in zip(run.slots, request.branches, strict=True):
+                source = holders.setdefault(rows.numpy().tobytes(), slot)
+                if source != slot:
+                    self.copy_prefill(source, slot, len(rows) - 1)
+                    continue
+                for start in self.prefill_starts(rows):
+                    self.prefill(slot, rows, start)
+            self.start(run)
+        return runs
+
+    def prefill_starts(self, rows: Tensor) -> range:
+        """Prefill takes all but the last prompt row, which the first step takes like any other."""
+        return range(0, len(rows) - 1, self._prefill_chunk) if self._prefill_chunk else range(0)
+
+    def prefill(self, slot: int, rows: Tensor, start: int) -> int:
+        """Take one chunk of a prompt. Returns its length."""
+        assert self._prefill is not None and self._prefill_chunk is not None
+        chunk = rows[:-1][start : start + self._prefill_chunk]
+        self._prefill(
+            rows=chunk.to(self._device, copy=True),
+            slots=torch.tensor([slot], device=self._device),
+            positions=torch.tensor([start], device=self._device),
+            span=torch.empty(start + len(chunk), dtype=torch.uint8, device=self._device),
+        )
+        return len(chunk)
+
+    def holds_prefill(self, run: Run) -> bool:
+        """Whether a prefilled run's slots can still be copied from. A step overwrites recurrent state."""
+        return not (self.decoder.recurrent and run.drawn)
+
+    def copy_prefill(self, source: int, slot: int, rows: int) -> None:
+        for name, by_row in self._prefilled.items():
+            cache = self.state[name]
+            entries = slice(rows if by_row else None)
+            cache[slot, :, entries].copy_(cache[source, :, entries])
+
+    def start(self, run: Run) -> Run:
+        """Make a prefilled run ready to advance."""
+        for slot, rows in zip(run.slots, run.request.branches, strict=True):
+            self.slots.fill(slot, run.request, rows)
+        return run
+
+    def advance(self, runs: Sequence[Run], steps: int) -> Trace:
+        """Take up to `steps` steps of unfinished runs together. Returns the last step's trace, valid until the next.
+
+        A GPU takes all the steps before anything is read back, and steps beyond a stop are dropped. On a CPU reading
+        costs nothing, so this returns as soon as one run finishes.
+        """
+        step = self.step_for(runs)
+        step.seat(run.slots for run in runs)
+        steps = min(steps, *(run.remaining for run in runs))
+        burst = steps if self._device.type == "cuda" else 1
+        for _ in range(0, steps, burst):
+            trace = self._launch(step, runs, burst)
+            for run, drawn in zip(runs, self._read(runs, burst).tolist(), strict=True):
+                run.collect(drawn)
+            if any(run.finish_reason for run in runs):
+                break
+        return trace
+
+    def step_for(self, runs: Sequence[Run]) -> Step:
+        """The smallest bucket that fits, in the first sampling variant that suits all the runs. There must be one."""
+        rows = sum(len(run.slots) for run in runs)
+        variant = min(frozenset.intersection(*(run.request.variants for run in runs)))
+        return self._steps[min(size for size, _ in self._steps if size >= rows), variant]
+
+    def _launch(self, step: Step, runs: Sequence[Run], steps: int) -> Trace:
+        reach = max(len(rows) + len(run.drawn) for run in runs for rows in run.request.branches)
+        self.launched += steps * len(step.batch)
+        depth = max(run.request.depth for run in runs)
+        replay = self._replays[step, min(captured for captured in self._depths if captured >= depth)]
+        for taken in range(steps):
+            trace = replay() if self._graphed else step(reach + taken, depth)
+        return trace
+
+    def _read(self, runs: Sequence[Run], steps: int) -> Tensor:
+        return torch.stack([self.slots.output[run.slots[0], run.position : run.position + steps] for run in runs])

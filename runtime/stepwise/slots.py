@@ -1,0 +1,82 @@
+"""Per-request state, in fixed slots on the device, so that requests come and go while a graph stays valid."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ...artifacts import controls as layout
+from ...artifacts.manifest import Decoder
+
+
+@dataclass(frozen=True)
+class Request:
+    """One run of the decoder. All tensors are on the host."""
+
+    rows: Tensor  # int64 [prompt rows, columns]
+    controls: Tensor  # float32 [channels, COLUMNS]
+    draws: Tensor  # float32 [most steps, channels]
+    depth: int  # channels that matter; the draws of the rest are forced to the unused code
+    stop_ids: frozenset[int]  # of channel 0
+    variants: frozenset[int]  # the bundle's sampling variants that give what it asks for
+    neutral: Tensor | None = None  # the prompt rows of guidance's second branch
+
+    @property
+    def branches(self) -> list[Tensor]:
+        """The prompts that each take a slot and a row of the batch."""
+        return [self.rows] if self.neutral is None else [self.rows, self.neutral]
+
+    def forcing(self, codes: Tensor) -> "Request":
+        """Teacher forcing: this request, drawing `codes` [steps, channels] whatever its logits say."""
+        return replace(self, draws=layout.forced(codes).float())
+
+
+class Slots:
+    """A step reads a slot's `rows` at its `positions`, and leaves what it drew in `output` at that position."""
+
+    def __init__(self, decoder: Decoder, count: int, device: torch.device) -> None:
+        channels = len(decoder.channels)
+        context = decoder.context
+        columns = layout.COLUMNS + decoder.ranks
+        self._decoder = decoder
+        self.rows = torch.zeros((count, len(decoder.columns)), dtype=torch.int64, device=device)
+        self.positions = torch.zeros(count, dtype=torch.int64, device=device)
+        self.controls = torch.zeros((channels, count, columns), dtype=torch.float32, device=device)
+        self.draws = torch.zeros((count, context, channels), dtype=torch.float32, device=device)
+        self.seen = torch.zeros((channels, count, decoder.seen_width), dtype=torch.uint8, device=device)
+        self.output = torch.zeros((count, context, channels), dtype=torch.int64, device=device)
+        self.hidden = torch.zeros((count, decoder.width), dtype=torch.float32, device=device)  # with no backbone
+        self._channels = torch.arange(channels).to(device)
+        self._generated = torch.tensor(layout.GENERATED, dtype=torch.uint8, device=device)
+
+    def fill(self, slot: int, request: Request, rows: Tensor) -> None:
+        """Start a branch at the last of its prompt `rows`. The earlier ones are prefill's business."""
+        start = len(rows) - 1
+        self.rows[slot].copy_(rows[-1])
+        self.positions[slot].fill_(start)
+        self.controls[:, slot].copy_(request.controls)
+        self.draws[slot, start : start + len(request.draws)].copy_(request.draws)
+        seen = torch.zeros(self.seen[:, slot].shape, dtype=torch.uint8)
+        if self._decoder.penalise_prompt:
+            first = 1 if self._decoder.frames else 0  # the decision has no history
+            seen[first:].scatter_(1, request.rows.T[first:], layout.IN_PROMPT)
+        self.seen[:, slot].copy_(seen)
+
+    def gather(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A batch's rows [batch, columns], positions [batch] and controls [channels, batch, COLUMNS]."""
+        positions = self.positions.index_select(0, slots)
+        controls = self.controls.index_select(1, slots)
+        controls[:, :, layout.DRAW] = self.draws[slots, positions].T
+        return self.rows.index_select(0, slots), positions, controls
+
+    def record(self, slots: Tensor, positions: Tensor, codes: Tensor) -> None:
+        """Keep a step's `codes` [batch, channels], and make them the next row. Uses up `positions` and `codes`.
+
+        A failed draw's -1 indexes the end of whatever it meets, which is harmless: its request ends at the next poll.
+        """
+        self.output.index_put_((slots, positions), codes)
+        self.seen.index_put_((self._channels, slots[:, None], codes), self._generated)
+        self.positions.index_put_((slots,), positions.add_(1))
+        if self._decoder.frames is not None:
+            codes[:, 0].fill_(self._decoder.frames.slot_id)
+        self.rows.index_put_((slots,), codes)

@@ -1,0 +1,87 @@
+"""One step of a batch: the backbone, then a draw for each channel. On a GPU this is the frame's one graph."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...artifacts.manifest import Pins
+from ..execution.executor import Executor, State
+from .slots import Slots
+
+
+class Trace(NamedTuple):
+    """What a step computed on its way, for verification."""
+
+    hidden: Tensor  # [batch, width]
+    logits: list[Tensor]  # [batch, size] for each channel that ran, before guidance
+    controls: Tensor  # [channels, batch, COLUMNS]
+    pairs: Tensor  # [batch, 2]
+
+
+class Step:
+    """Advances the slots in `self.batch` by one row each. With no backbone, it draws from the slots' `hidden`."""
+
+    def __init__(self, executor: Executor, state: State, slots: Slots, size: int, pins: Pins, backbone: bool) -> None:
+        decoder = executor.plan.decoder
+        device = executor.device
+        self.batch = torch.zeros(size, dtype=torch.int64, device=device)
+        self.pairs = torch.zeros((size, 2), dtype=torch.int64, device=device)
+        self._slots = slots
+        self._seated = [(0, 0, 0)] * size
+        self._backbone = executor.routine("backbone", state, size) if backbone else None
+        self._span = torch.empty(max(decoder.context, len(decoder.channels)), dtype=torch.uint8, device=device)
+        self._unused = torch.full_like(self.batch, decoder.frames.unused_code if decoder.frames else 0)
+        self._channels = [
+            partial(
+                executor.routine(channel.routine, state, size, pins),
+                slots=self.batch,
+                pairs=self.pairs,
+                positions=torch.full_like(self.batch, channel.position),
+                span=self._span[: channel.position + 1],
+                seen=seen,
+            )
+            for channel, seen in zip(decoder.channels, slots.seen, strict=True)
+        ]
+
+    def seat(self, requests: Iterable[Sequence[int]]) -> None:
+        """Fill the batch with each request's slot, or with its conditional and neutral slots."""
+        rows: list[tuple[int, int, int]] = []
+        for slots in requests:
+            rows += [(slot, len(rows), len(rows) + len(slots) - 1) for slot in slots]
+        # Spare rows repeat the last, and touch no other slot. They compute and store the same values, or a kernel
+        # skips them; either way they draw from the last row's logits, and so record the same codes.
+        rows += [rows[-1]] * (len(self.batch) - len(rows))
+        if rows != self._seated:
+            self._seated = rows
+            table = torch.tensor(rows)
+            self.batch.copy_(table[:, 0])
+            self.pairs.copy_(table[:, 1:])
+
+    def __call__(self, span: int, depth: int) -> Trace:
+        """`span` reaches past every position in the batch. Channels from `depth` on give the unused code."""
+        rows, positions, controls = self._slots.gather(self.batch)
+        hidden = self.hidden(rows, positions, span)
+        codes, logits = self.draw(hidden, controls, depth)
+        self._slots.record(self.batch, positions, codes)
+        return Trace(hidden, logits, controls, self.pairs)
+
+    def hidden(self, rows: Tensor, positions: Tensor, span: int) -> Tensor:
+        if self._backbone is None:
+            return self._slots.hidden.index_select(0, self.batch)
+        return self._backbone(rows=rows, slots=self.batch, positions=positions, span=self._span[:span])["x"]
+
+    def draw(self, hidden: Tensor, controls: Tensor, depth: int) -> tuple[Tensor, list[Tensor]]:
+        """The codebook loop: hidden states to codes [batch, channels]. A text model has one channel."""
+        codes = []
+        logits = []
+        fed = {"x": hidden}
+        for channel, own in zip(self._channels[:depth], controls, strict=False):
+            values = channel(controls=own, **fed)
+            fed = {name: values[name] for name in ("x", "projected") if name in values}
+            codes.append(values["code"])
+            logits.append(values["logits"])
+        codes += [self._unused] * (len(self._channels) - depth)
+        return torch.stack(codes, dim=1), logits
