@@ -14,12 +14,13 @@ from .program import BATCH, Call, Count, Dimension, DType, Index, Pins, Program,
 
 # A recipe takes every record from here.
 __all__ = [
-    "BATCH", "FORMAT", "Artifact", "Build", "Call", "Channel", "Check", "Codec", "Count", "DType", "Decoder",
-    "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Pins", "Plan", "Program", "Prompt",
-    "Record", "Rows", "Target", "TensorSpec", "form_name", "spell_pins",
+    "BATCH", "FORMAT", "Artifact", "Build", "Call", "Channel", "Check", "Codec", "CodecKind", "Count", "DType",
+    "Decoder", "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Pins", "Plan",
+    "Program", "Prompt", "Record", "Rows", "Target", "TensorSpec", "form_name", "spell_pins",
 ]  # fmt: skip
 
 FORMAT = 2
+CodecKind = Literal["causal", "bidirectional"]
 
 
 class Artifact(Record, frozen=True):
@@ -79,7 +80,7 @@ class Codec(Record, frozen=True):
     window: Index = 0  # causal: frames after which the longest attention window is full
     levels_clips: bool = False  # whether the model was trained on clips moved towards one loudness
     encoder: Encoder | None = None
-    kind: Literal["causal", "bidirectional"] = "causal"
+    kind: CodecKind = "causal"
     reach: Index = 0  # bidirectional: frames on each side that a frame's samples depend on
     pads_clips: bool = False  # whether a clip's last, partial frame is encoded too
 

@@ -5,10 +5,15 @@ import sys
 from pathlib import Path
 
 from ..artifacts.errors import Error, HubError
-from ..recipes.released import NANO, SMOLLM2
+from ..recipes.released import MIMI, NANO, SMOLLM2
 from .main import app
 
 _SENTENCE = "Hello! This voice was compiled ahead of time."
+_ABOUT_THE_VOICE = (
+    "That is kiln-voice, a test model of 15 million parameters in MOSS-TTS-Nano's layout, trained on synthetic "
+    "English. It slips on about one word in ten and reads no digits. It shows that the tool works, and is not a voice "
+    "to ship."
+)
 _QUESTION = "What is the capital of France?"
 
 
@@ -34,7 +39,15 @@ def demo(fixtures: Path, out: Path) -> None:
     if _built(NANO, out / "nano"):
         _run("speak", out / "nano", _SENTENCE, "-o", out / "hello.wav")
         return
-    print(f"\nThe hub cannot supply MOSS-TTS-Nano here. Building the text model {SMOLLM2} instead.", flush=True)
+    print(f"\nThe hub cannot supply MOSS-TTS-Nano here. Building kiln-voice with {MIMI} instead.", flush=True)
+    voice = fixtures / "kiln-voice"
+    if _built(voice / "checkpoint", out / "kiln-voice"):
+        _run(
+            "speak", out / "kiln-voice", _SENTENCE, "-o", out / "hello.wav", "--voice", voice / "high.wav", "--seed", 0
+        )
+        print(f"\n{_ABOUT_THE_VOICE}")
+        return
+    print(f"\nThe hub cannot supply Mimi. Building the text model {SMOLLM2} instead.", flush=True)
     if _built(SMOLLM2, out / "smollm2"):
         _run("generate", out / "smollm2", _QUESTION)
         return

@@ -13,7 +13,7 @@ from ..artifacts.errors import Error
 from ..artifacts.manifest import Plan
 from . import text
 from .checkpoint import Checkpoint, Outline
-from .codecs import higgs, moss
+from .codecs.registry import is_codec
 from .draft import Draft, Options
 from .models import edgerock, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5
 from .released import open_checkpoint
@@ -49,7 +49,7 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
     """An `outline` reads no weights and takes no memory. It has the right programs, and weights of the right sizes."""
     checkpoint = open_checkpoint(model, random_weights=random_weights)
     model_type = checkpoint.config.get("model_type")
-    if model_type in (*moss.MODEL_TYPES, higgs.MODEL_TYPE):
+    if is_codec(model_type):
         raise Error(f"{model} is a codec. Build a speech model, and give this one with --codec.")
     recipe, plugin = _find_recipe(model_type)
     draft = Draft(options)

@@ -8,13 +8,12 @@ import msgspec
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..artifacts.errors import Error
 from ..artifacts.manifest import BATCH, Call, Channel, Codec, Rows
-from .checkpoint import Checkpoint, Outline
-from .codecs import moss
+from .checkpoint import Checkpoint
+from .codecs import registry
+from .codecs.needs import Needs
 from .draft import Draft, floats
 from .programs import Adapter
-from .released import open_checkpoint
 from .stacks import Stack, head
 
 Codebooks = Annotated[int, msgspec.Meta(ge=1, le=256)]
@@ -97,11 +96,5 @@ def add_codec(
     checkpoint: Checkpoint, draft: Draft, own: str | None, codebooks: int, size: int, *, levels_clips: bool = True
 ) -> Codec | None:
     """The codec that the build names, or else the model's `own`. A frame-only build has none unless it names one."""
-    name = draft.options.codec or ("none" if draft.options.only_frame else own)
-    if name is None:
-        raise Error(f"{checkpoint.name} does not name its codec. Give --codec MODEL, or --codec none for codes only.")
-    if name == "none":
-        return None
-    codec = open_checkpoint(name, random_weights=checkpoint.source is None)
-    spec = moss.add_codec(Outline(codec) if isinstance(checkpoint, Outline) else codec, draft, codebooks, size)
-    return msgspec.structs.replace(spec, levels_clips=levels_clips)
+    codec = registry.add_codec(checkpoint, draft, own, Needs(codebooks, size))
+    return codec and msgspec.structs.replace(codec, levels_clips=levels_clips)

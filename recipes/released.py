@@ -13,6 +13,7 @@ NANO_CODEC = "OpenMOSS-Team/MOSS-Audio-Tokenizer-Nano"
 CODEC_V1 = "OpenMOSS-Team/MOSS-Audio-Tokenizer"
 CODEC_V2 = "OpenMOSS-Team/MOSS-Audio-Tokenizer-v2"
 HIGGS_CODEC = "eustlb/higgs-audio-v2-tokenizer"
+MIMI = "kyutai/mimi"
 SMALL = "laion/Humaneness-Voice-Small"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QWEN3 = {"max_position_embeddings": 40960, "rope_theta": 1e6}
@@ -88,6 +89,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "llm_config": _text("qwen3", (1024, 3072, 28, 16, 8), vocab_size=151676, **_QWEN3),
     },
     HIGGS_CODEC: {"model_type": "higgs_audio_v2_tokenizer"},
+    MIMI: {"model_type": "mimi"},
     NANO_CODEC: _codec(
         48000,
         2,

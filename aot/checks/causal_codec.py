@@ -13,9 +13,12 @@ def codec_inputs(plan: Plan, spec: Codec) -> Tensors:
     generator = torch.Generator().manual_seed(0)
     frames = 2 * spec.max_chunk - 1
     codes = torch.randint(spec.codebook_size, (spec.window + frames + 1, spec.codebooks), generator=generator)
+    samples = frames * spec.hop
+    if spec.pads_clips:
+        samples -= 2 * spec.hop // 3
     inputs = {
         "codec.codes": codes,
-        "codec.clip": 0.1 * torch.randn((spec.channels, frames * spec.hop), generator=generator),
+        "codec.clip": 0.1 * torch.randn((spec.channels, samples), generator=generator),
     }
     for k in range(spec.codebooks):
         call = plan.routines[f"codec.quantize.{k}"][0]
@@ -33,7 +36,7 @@ def codec_outputs(executor: Executor, spec: Codec, inputs: Tensors) -> Tensors:
     piece = 2 * spec.max_chunk - 1 if executor.compiled else len(codes)
     pieces = []
     for index, own in enumerate(codes.split(piece)):
-        beside = [Span(0, 3 * index, codes[-3:])] * codec.mixes
+        beside = [Span(0, 3 * index, codes[-3:])] if codec.mixes else []
         pieces.append(codec.decode_many([*beside, Span(1, index * piece, own)])[-1])
     audio = torch.cat(pieces, dim=1)
     rounds = [

@@ -1,29 +1,25 @@
 """The Higgs Audio v2 tokenizer: its decoder as a program, and the weights of the encoder that the runtime has."""
 
-import hashlib
 import math
 from itertools import accumulate
 from operator import mul
-from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...artifacts.errors import Error
 from ...artifacts.manifest import Codec, Dimension, Encoder
-from ..checkpoint import Checkpoint, Outline, RandomCheckpoint, StoredCheckpoint
+from ..checkpoint import Checkpoint
 from ..draft import Draft, ids
-from ..frames import Codes, with_zeros
 from ..layers import Depth, Positive, Size, layer_norm, linear
 from ..programs.codec import DILATIONS, Synthesise
-from ..released import HIGGS_CODEC, open_checkpoint
-from ..source import Source
 from ..stacks import join_tables
+from .calls import fingerprint
+from .needs import Needs
 
 MODEL_TYPE = "higgs_audio_v2_tokenizer"
-_FOLDER = "audio_tokenizer"
 _MAX_CHUNK = 256
 _UNUSED = (
     r"(decoder_semantic|fc1)\..*",
@@ -66,7 +62,7 @@ class _Config(msgspec.Struct):
     semantic_model_config: _Semantic = msgspec.field(default_factory=_Semantic)
     sample_rate: Size = 24000
     semantic_sample_rate: Size = 16000
-    codebook_size: Codes = 1024
+    codebook_size: Size = 1024
     codebook_dim: Size = 64
     kernel_size: Literal[1, 3, 5, 7] = 3
     unit_kernel_size: Literal[1, 3, 5, 7] = 3
@@ -79,29 +75,13 @@ class _Config(msgspec.Struct):
         return self.acoustic_model_config.hidden_size + self.semantic_model_config.hidden_size
 
 
-class _Subfolder(Source):
-    def __init__(self, parent: Source) -> None:
-        self.name = f"{parent.name}/{_FOLDER}"
-        self._parent = parent
-
-    @property
-    def label(self) -> str:
-        return self._parent.label
-
-    def find(self, file: str) -> Path | None:
-        return self._parent.find(f"{_FOLDER}/{file}")
-
-
-def add_codec(model: Checkpoint, draft: Draft, codebooks: int, size: int, frame_rate: int) -> Codec | None:
-    """The codec that the build names; else the one in the model's folder; else the released one."""
-    if draft.options.codec == "none":
-        return None
-    codec = _open(model, draft.options.codec, size)
-    if codec.config.get("model_type") != MODEL_TYPE:
-        raise Error(f"{codec.name} is not a Higgs Audio v2 tokenizer. Leave out --codec, or give one.")
-    codec = Outline(codec) if isinstance(model, Outline) else codec
+def add_codec(codec: Checkpoint, draft: Draft, needs: Needs) -> Codec:
     config = codec.read_config(_Config)
-    hop = _check(codec, config, size, frame_rate)
+    codebooks = needs.codebooks
+    hop = math.prod(config.acoustic_model_config.upsampling_ratios)
+    # Its config does not count the codebooks. A missing one is found as it is read.
+    needs.check(codec, codebooks, config.codebook_size, config.sample_rate / hop)
+    _check(codec, config, hop)
     quantizers = [_quantizer(codec, config, k) for k in range(codebooks)]
     _add_decoder(codec, draft, config, quantizers)
 
@@ -119,46 +99,25 @@ def add_codec(model: Checkpoint, draft: Draft, codebooks: int, size: int, frame_
         dilations=config.block_dilations,
     )
     codec.finish(*_UNUSED)
-    first = quantizers[0]["table"]
-    fingerprint = "" if first.is_meta else hashlib.sha256(first.float().numpy().tobytes()).hexdigest()[:16]
-    reach = _reach(config.acoustic_model_config.upsampling_ratios)
     return Codec(
-        codec.label,
-        fingerprint,
-        config.sample_rate,
-        1,
-        hop,
-        codebooks,
-        size,
-        _MAX_CHUNK,
-        kind="bidirectional",
-        reach=reach,
+        source=codec.label,
+        fingerprint=fingerprint(quantizers[0]["table"])[:16],
+        sample_rate=config.sample_rate,
+        channels=1,
+        hop=hop,
+        codebooks=codebooks,
+        codebook_size=config.codebook_size,
+        max_chunk=_MAX_CHUNK,
         encoder=encoder,
+        kind="bidirectional",
+        reach=_reach(config.acoustic_model_config.upsampling_ratios),
     )
 
 
-def _open(model: Checkpoint, name: str | None, size: int) -> Checkpoint:
-    if name is not None:
-        named = open_checkpoint(name, random_weights=model.source is None)
-        # A manifest names a model's own codec by the model, so that name must open it.
-        inner = named.source and _Subfolder(named.source)
-        return StoredCheckpoint(inner) if inner and inner.find("config.json") else named
-    if model.source is None:
-        return RandomCheckpoint(HIGGS_CODEC, {"model_type": MODEL_TYPE, "codebook_size": size})
-    own = _Subfolder(model.source)
-    return StoredCheckpoint(own if own.find("config.json") else HIGGS_CODEC)
-
-
-def _check(codec: Checkpoint, config: _Config, size: int, frame_rate: int) -> int:
-    """Returns the samples of a frame."""
+def _check(codec: Checkpoint, config: _Config, hop: int) -> None:
     acoustic = config.acoustic_model_config
     semantic = config.semantic_model_config
-    hop = math.prod(acoustic.upsampling_ratios)
-    if config.codebook_size != size or hop * frame_rate != config.sample_rate:
-        raise Error(
-            f"{codec.name} has codebooks of {config.codebook_size} at {config.sample_rate / hop:g} frames a second, "
-            f"and the model's have {size} at {frame_rate}. Give the model's own codec."
-        )
+    frame_rate = config.sample_rate / hop
     ratios = (*acoustic.upsampling_ratios, *acoustic.downsampling_ratios)
     if math.prod(acoustic.downsampling_ratios) != hop or min(ratios) < 2:
         raise codec.unsupported("the upsampling and downsampling ratios must be 2 or more, and have one product")
@@ -168,7 +127,6 @@ def _check(codec: Checkpoint, config: _Config, size: int, frame_rate: int) -> in
         raise codec.unsupported("the semantic model must be HuBERT-base, with a whole number of steps a frame")
     if semantic.hidden_size % math.lcm(semantic.num_attention_heads, semantic.num_conv_pos_embedding_groups):
         raise codec.unsupported("the semantic model's heads and groups must divide its hidden_size")
-    return hop
 
 
 def _reach(strides: tuple[int, ...]) -> int:
@@ -221,7 +179,7 @@ def _add_decoder(codec: Checkpoint, draft: Draft, config: _Config, quantizers: l
         for own in quantizers
     ]
     tables[0] += down["down_bias"]
-    parts = join_tables(draft, "codec.lookup", [with_zeros(table, len(table) + 1) for table in tables], torch.float32)
+    parts = join_tables(draft, "codec.lookup", [F.pad(table, (0, 0, 0, 1)) for table in tables], torch.float32)
     weights = {"table": parts[0].name}
     weights |= draft.add_weights("codec.lookup", {"offsets": torch.tensor([part.start for part in parts])})
 

@@ -5,7 +5,6 @@ folded into one matrix, and the runtime only ever views rows at a new width. Sta
 compiled block, and one compiled projection serves all the joints.
 """
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -16,19 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...artifacts.errors import Error
-from ...artifacts.manifest import Call, Codec, Dimension
+from ...artifacts.manifest import Call, Codec
 from ..checkpoint import Checkpoint
-from ..draft import SLOTS, Draft, floats, ids
+from ..draft import Draft, floats
 from ..layers import Depth, Positive, Size, check_heads, layer_norm, pairs_to_halves, rope_frequencies
-from ..programs import Project, Quantize, WindowBlock
+from ..programs import Quantize
 from ..stacks import embedding
+from .calls import LONGEST_RING, TOKENS, WIDEST, Window, fingerprint, project, window_blocks
+from .needs import Needs
 
 MODEL_TYPES = ("moss-audio-tokenizer", "speech_tokenizer")
-_TOKENS = {"count": Dimension(typical=64, most=2**15)}
-_SEQUENCES = {"sequences": Dimension(typical=16, most=64, gpu_only=True)}  # each has an equal share of the tokens
-_LONGEST_RING = 2**15
-_WIDEST = 2**14
 
 
 class _Patch(msgspec.Struct, tag_field="module_type", tag="PatchedPretransform"):
@@ -106,21 +102,16 @@ class _Joint:
         return x.flatten(1).T
 
 
-def add_codec(checkpoint: Checkpoint, draft: Draft, codebooks: int, codebook_size: int) -> Codec:
-    """Add the routines that encode and decode a model's `codebooks` codes of `codebook_size`."""
-    if checkpoint.config.get("model_type") not in MODEL_TYPES:
-        raise Error(f"{checkpoint.name} is not a MOSS audio tokenizer. Give one with --codec, or --codec none.")
+def add_codec(checkpoint: Checkpoint, draft: Draft, needs: Needs) -> Codec:
     config = checkpoint.read_config(_Config)
     quantizer = config.quantizer_kwargs
-    if quantizer.num_quantizers < codebooks or quantizer.codebook_size != codebook_size:
-        raise Error(
-            f"The codec {checkpoint.name} has {quantizer.num_quantizers} codebooks of {quantizer.codebook_size}, and "
-            f"the model makes {codebooks} of {codebook_size}. Give the codec that the model was trained with."
-        )
+    codebooks = needs.codebooks
+    frame_rate = config.sampling_rate / config.downsample_rate
+    needs.check(checkpoint, quantizer.num_quantizers, quantizer.codebook_size, frame_rate)
     if config.number_channels > 1 and not config.enable_channel_interleave:
         raise checkpoint.unsupported("the channels must be interleaved")
     values = config.downsample_rate * config.number_channels  # in a frame of the interleaved stream
-    fingerprint = _add_quantizer(checkpoint, draft, quantizer, codebooks)
+    digest = _add_quantizer(checkpoint, draft, quantizer, codebooks)
     windows = (
         _add_side(checkpoint, draft, config, "encoder", (values, 1), (1, quantizer.input_dim)),
         _add_side(checkpoint, draft, config, "decoder", (1, quantizer.output_dim), (values, 1)),
@@ -129,12 +120,12 @@ def add_codec(checkpoint: Checkpoint, draft: Draft, codebooks: int, codebook_siz
     checkpoint.finish(rf"quantizer\.quantizers\.({unused})\..*")
     return Codec(
         source=checkpoint.label,
-        fingerprint=fingerprint,
+        fingerprint=digest,
         sample_rate=config.sampling_rate,
         channels=config.number_channels,
         hop=config.downsample_rate,
         codebooks=codebooks,
-        codebook_size=codebook_size,
+        codebook_size=needs.codebook_size,
         max_chunk=config.max_chunk,
         window=max(windows),
     )
@@ -164,17 +155,17 @@ def _add_side(
             if tokens.denominator != 1 or width.denominator != 1:
                 raise checkpoint.unsupported(f"the patch_size of {prefix} does not divide its input")
             joint.patch(module.patch_size, merge=encoding)
-            if joint.group * joint.width > _WIDEST:
-                raise checkpoint.unsupported(f"{prefix} makes rows wider than {_WIDEST}")
+            if joint.group * joint.width > WIDEST:
+                raise checkpoint.unsupported(f"{prefix} makes rows wider than {WIDEST}")
             continue
         seconds = module.context_duration or config.causal_transformer_context_duration
         window = round(float(tokens * config.sampling_rate / config.downsample_rate) * seconds)
         if module.input_dimension != width or not module.causal:
             raise checkpoint.unsupported(f"{prefix} must be causal and take a width of {width}")
-        if not 1 <= window <= _LONGEST_RING - config.max_chunk * tokens:
+        if not 1 <= window <= LONGEST_RING - config.max_chunk * tokens:
             raise checkpoint.unsupported(f"{prefix} has an attention window of {window} tokens")
         joint.project(_projection(checkpoint, f"{prefix}.input_proj.weight", module.d_model, module.input_dimension))
-        calls.append(_project(draft, f"codec.{prefix}.joint", joint.matrix()))
+        calls.append(project(draft, f"codec.{prefix}.joint", joint.matrix()))
         calls += _stage(checkpoint, draft, prefix, module, int(tokens), window, config.max_chunk)
         joint = _Joint(module.d_model)
         width = Fraction(module.output_dimension)
@@ -182,7 +173,7 @@ def _add_side(
         longest = max(longest, -(-window // int(tokens)))
     if (tokens, width) != end:
         raise checkpoint.unsupported(f"the {side}'s modules do not add up to downsample_rate and the quantiser's width")
-    last = _project(draft, f"codec.{side}.joint", joint.matrix())
+    last = project(draft, f"codec.{side}.joint", joint.matrix())
     draft.routines["codec.encode" if encoding else "codec.decode"] = [*calls, last]
     return longest
 
@@ -191,37 +182,13 @@ def _projection(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> T
     return checkpoint.take(name, rows, columns) if rows != columns or checkpoint.has(name) else None
 
 
-def _project(draft: Draft, scope: str, weight: Tensor, bias: Tensor | None = None) -> Call:
-    tensors = {"weight": weight, "bias": torch.zeros(len(weight)) if bias is None else bias}
-    inputs = {"x": floats("count", "in"), "weight": floats("out", "in"), "bias": floats("out")}
-    sizes = _TOKENS | {"in": Dimension(256, _WIDEST), "out": Dimension(512, _WIDEST)}
-    weights = draft.add_weights(scope, tensors, torch.float32)
-    return draft.call("codec.project", Project(), inputs, weights, dimensions=sizes, width=weight.shape[1])
-
-
 def _stage(
-    checkpoint: Checkpoint, draft: Draft, prefix: str, stage: _Stage, tokens: int, window: int, chunk: int
+    checkpoint: Checkpoint, draft: Draft, prefix: str, stage: _Stage, tokens: int, length: int, max_chunk: int
 ) -> list[Call]:
-    width = stage.d_model
-    heads = stage.num_heads
-    size = check_heads(checkpoint, width, heads)
-    constants = {"frequencies": rope_frequencies(stage.max_period, size), "clock": torch.tensor([tokens, window])}
-    shared = draft.add_weights(f"codec.{prefix}", constants)
-    # The ring is written before it is read, so it holds the first query's whole window and the rest of the chunk.
-    capacity = window - 1 + chunk * tokens
-    ring = floats("slots", heads, "capacity", size)
-    places = dict.fromkeys(("slots", "positions"), ids("sequences"))
-    inputs = {"x": floats("count", width), **places, "keys": ring, "values": ring}
-    sizes = _TOKENS | _SEQUENCES | SLOTS | {"capacity": Dimension(1200, _LONGEST_RING)}
-    calls = []
-    for index in range(stage.num_layers):
-        scope = f"codec.{prefix}.{index}"
-        layer = _layer(checkpoint, f"{prefix}.transformer.layers.{index}", stage)
-        weights = draft.add_weights(scope, layer, torch.float32) | shared
-        cache = draft.add_cache(scope, "float32", heads, capacity, size)
-        block = WindowBlock("gelu", 1e-5)
-        calls.append(draft.call("codec.block", block, inputs, weights, state=cache, dimensions=sizes, width=width))
-    return calls
+    frequencies = rope_frequencies(stage.max_period, check_heads(checkpoint, stage.d_model, stage.num_heads))
+    window = Window(stage.num_heads, frequencies, tokens, length, max_chunk)
+    layers = (_layer(checkpoint, f"{prefix}.transformer.layers.{index}", stage) for index in range(stage.num_layers))
+    return window_blocks(draft, f"codec.{prefix}", layers, window, 1e-5)
 
 
 def _layer(checkpoint: Checkpoint, prefix: str, stage: _Stage) -> dict[str, Tensor]:
@@ -246,29 +213,27 @@ def _layer(checkpoint: Checkpoint, prefix: str, stage: _Stage) -> dict[str, Tens
 
 def _add_quantizer(checkpoint: Checkpoint, draft: Draft, config: _Quantizer, codebooks: int) -> str:
     """Add `codec.lookup` and `codec.quantize.K`. Returns the codec's fingerprint."""
-    entry = _project(draft, "codec.quantizer", *_pointwise(checkpoint, "input_proj", config.rvq_dim, config.input_dim))
+    entry = project(draft, "codec.quantizer", *_pointwise(checkpoint, "input_proj", config.rvq_dim, config.input_dim))
     exit_weight, exit_bias = _pointwise(checkpoint, "output_proj", config.output_dim, config.rvq_dim)
-    digest = hashlib.sha256()
     latents = []
     for k in range(codebooks):
         codebook = checkpoint.take(
             f"quantizer.quantizers.{k}.codebook.weight", config.codebook_size, config.codebook_dim
         ).float()
-        # Every model has the first codebook, so bundles that share a codec agree on its fingerprint.
-        if k == 0 and not codebook.is_meta:
-            digest.update(codebook.numpy().tobytes())
+        if k == 0:
+            digest = fingerprint(codebook)
         down, down_bias = _pointwise(checkpoint, f"quantizers.{k}.in_proj", config.codebook_dim, config.rvq_dim)
         up = _pointwise(checkpoint, f"quantizers.{k}.out_proj", config.rvq_dim, config.codebook_dim)
         table = F.linear(codebook.double(), *up)
         tensors = {"down": down, "down_bias": down_bias, "directions": F.normalize(codebook, dim=1), "table": table}
         weights = draft.add_weights(f"codec.quantizer.{k}", tensors, torch.float32)
         inputs = {"x": floats("count", config.rvq_dim)}
-        call = draft.call("codec.quantize", Quantize(), inputs, weights, dimensions=_TOKENS)
+        call = draft.call("codec.quantize", Quantize(), inputs, weights, dimensions=TOKENS)
         draft.routines[f"codec.quantize.{k}"] = [entry, call] if k == 0 else [call]
         # The first codebook is always in use, so it carries the last bias. A final row of zeros leaves a codebook out.
         latents.append(F.pad(F.linear(table, exit_weight, exit_bias if k == 0 else None), (0, 0, 0, 1)))
     draft.routines["codec.lookup"] = [embedding(draft, "codec.lookup", latents, torch.float32)[0]]
-    return digest.hexdigest()
+    return digest
 
 
 def _pointwise(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor]:

@@ -8,10 +8,12 @@ from ...artifacts.manifest import Call, Decoder, Dimension, Frames, Masked, Plan
 from ...artifacts.masking import MOST_CONTEXT, MOST_ROWS, Controls
 from .. import llama
 from ..checkpoint import Checkpoint
-from ..codecs import higgs
+from ..codecs.needs import Needs
+from ..codecs.registry import add_codec
 from ..draft import Draft, floats, ids
 from ..frames import Codebooks, Codes, with_zeros
 from ..programs.masked import Noise, PackedBlock, Redraw, Unmask
+from ..released import HIGGS_CODEC
 from ..stacks import Stack, embedding
 from ..tokenizer_files import add_tokenizer
 
@@ -80,7 +82,7 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
         masked=Masked(mask_id=size - 1, frame_rate=FRAME_RATE),
     )
     draft.batches = (1, 8)  # one set of programs serves any batch
-    codec = higgs.add_codec(checkpoint, draft, count, size - 1, FRAME_RATE)
+    codec = add_codec(checkpoint, draft, HIGGS_CODEC, Needs(count, size - 1, "bidirectional", FRAME_RATE))
     return draft.plan(FAMILY, decoder, prompt, DEFAULTS, codec)
 
 

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, takewhile
+from typing import ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.convolution import gather_taps, pad_end
 from ...kernels.ops import Ops
 from .base import Definition, Tensors
 from .transformer import Block
 
-DILATIONS = (1, 3, 9)  # of the residual units in each stage of the codec
+Activation = Literal["none", "elu"]  # of a convolution's input. Padding comes after it.
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {"none": lambda x: x, "elu": F.elu}
+DILATIONS = (1, 3, 9)  # of the residual units in each stage of the DAC decoder
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,67 @@ class Quantize(Definition):
         query = (t["x"][:, None, :] * t["down"]).sum(-1) + t["down_bias"]
         code = torch.sum(query[:, None, :] * t["directions"], dim=-1).argmax(-1)
         return code, t["x"] - t["table"].index_select(0, code)
+
+
+@dataclass(frozen=True)
+class QuantizeNearest(Definition):
+    """One round of a residual quantiser: the row of `table` nearest to `x`, and what it leaves of `x`.
+
+    `offset` is minus half of each row's squared length.
+    """
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return ("code", "x")
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        code = ops.matmul_invariant(t["x"], t["table"], t["offset"]).argmax(-1)
+        return code, t["x"] - t["table"].index_select(0, code)
+
+
+@dataclass(frozen=True)
+class GatherTaps(Definition):
+    """The rows that a causal convolution reads, side by side, for a `Project` to finish.
+
+    `clock` is the signal's rows a frame, and whether its start is padded with its first row.
+    """
+
+    activation: Activation
+    writes: ClassVar[tuple[str, ...]] = ("ring",)
+    tuned: ClassVar[bool] = False  # one program serves sizes that are far apart
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        x = _ACTIVATIONS[self.activation](t["x"])
+        if self.activation != "none":
+            x = ops.stored(x)
+        rate, repeats_edge = t["clock"].unbind()
+        places = (t["slots"], t["positions"])
+        return (gather_taps(x, t["ring"], *places, t["lags"], t["history"], rate, repeats_edge, ops.write),)
+
+
+@dataclass(frozen=True)
+class ResidualUnit(GatherTaps):
+    """`x` plus a pointwise convolution of a `wide` causal one [inner, taps, width]. The activation precedes each."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        (taps,) = super().__call__(ops, t)
+        inner = _ACTIVATIONS[self.activation](ops.matmul_invariant(taps, t["wide"].flatten(1), t["wide_bias"]))
+        return (ops.matmul_invariant(inner, t["pointwise"], t["pointwise_bias"], residual=t["x"]),)
+
+
+@dataclass(frozen=True)
+class PadEnd(Definition):
+    """Pads a signal from where a clip of `length` samples ends.
+
+    `ending` is the samples that a row stands for, and whether the padding is the last row instead of zeros.
+    """
+
+    tuned: ClassVar[bool] = False
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        samples, repeats_edge = t["ending"].unbind()
+        rows = (t["length"] + samples - 1) // samples.clamp(min=1)
+        return (pad_end(t["x"], rows, repeats_edge),)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...artifacts.manifest import Codec
@@ -17,7 +18,7 @@ _SIZE_STEP = 8  # between the sizes of mixed calls, beyond one stream's chunk
 
 
 class CausalCodec:
-    """A slot's stream has no state but its attention rings, so starting again at frame 0 is all the reset it needs.
+    """A slot's stream has no state but rings indexed by position, so starting again at frame 0 resets it.
 
     Where the programs allow it, a call *mixes* frames of many streams, each frame a sequence of its own. A frame's
     samples then do not depend on what else is in the call. Otherwise a call takes a chunk of one stream.
@@ -75,7 +76,7 @@ class CausalCodec:
         )
 
     def encode(self, waveform: Tensor) -> Iterator[Tensor]:
-        """[channels, samples] -> codes [whole frames, codebooks], a chunk at a time."""
+        """[channels, samples] -> codes [frames, codebooks], a chunk at a time."""
         for x in self.latents(waveform):
             columns = []
             for quantize in self._encoder[1]:
@@ -85,13 +86,18 @@ class CausalCodec:
             yield torch.stack(columns, dim=1).cpu()
 
     def latents(self, waveform: Tensor) -> Iterator[Tensor]:
-        """The encoder's output before the quantiser, [frames, width] a chunk."""
+        """The encoder's output before the quantiser, [frames, width] a chunk. A partial frame is padded or dropped."""
         device = self._executor.device
         hop = self.spec.hop
+        samples = waveform.shape[1]
+        if self.spec.pads_clips:
+            waveform = F.pad(waveform, (0, -samples % hop))
         slot = torch.zeros(1, dtype=torch.int64, device=device)
         for start, size in self._split(waveform.shape[1] // hop):
             interleaved = waveform[:, start * hop : (start + size) * hop].T.flatten().to(device, copy=True)
-            yield self._encoder[0](x=interleaved, slots=slot, positions=torch.tensor([start], device=device))["x"]
+            position = torch.tensor([start], device=device)
+            length = torch.tensor([samples - start * hop], device=device)
+            yield self._encoder[0](x=interleaved, slots=slot, positions=position, length=length)["x"]
 
     def unload_encoder(self) -> None:
         vars(self).pop("_encoder", None)

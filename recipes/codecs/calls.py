@@ -1,0 +1,68 @@
+"""The calls that causal codecs are put together from: projections and windowed transformers."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...artifacts.manifest import Call, Dimension
+from ..draft import SLOTS, Draft, floats, ids
+from ..programs import Project, WindowBlock
+
+TOKENS = {"count": Dimension(typical=64, most=2**15)}
+SEQUENCES = {"sequences": Dimension(typical=16, most=64, gpu_only=True)}  # each has an equal share of the rows
+PLACES = dict.fromkeys(("slots", "positions"), ids("sequences"))
+LONGEST_RING = 2**15
+WIDEST = 2**14
+
+
+@dataclass(frozen=True)
+class Window:
+    """The attention of a codec's transformer."""
+
+    heads: int
+    frequencies: Tensor  # of RoPE, [head size / 2]
+    tokens: int  # a frame
+    length: int  # the tokens that a query sees, its own included
+    max_chunk: int  # frames a call
+
+
+def project(
+    draft: Draft, scope: str, weight: Tensor, bias: Tensor | None = None, rows: Mapping[str, Dimension] = TOKENS
+) -> Call:
+    """An affine map of `x`, viewed as rows of the weight's width. One compiled program serves every size."""
+    tensors = {"weight": weight, "bias": torch.zeros(len(weight)) if bias is None else bias}
+    inputs = {"x": floats("count", "in"), "weight": floats("out", "in"), "bias": floats("out")}
+    sizes = {**rows, "in": Dimension(256, WIDEST), "out": Dimension(512, WIDEST)}
+    weights = draft.add_weights(scope, tensors, torch.float32)
+    return draft.call("codec.project", Project(), inputs, weights, dimensions=sizes, width=weight.shape[1])
+
+
+def window_blocks(
+    draft: Draft, scope: str, layers: Iterable[Mapping[str, Tensor]], window: Window, eps: float
+) -> list[Call]:
+    """A causal transformer with LayerNorm and GELU, whose keys and values lie in rings."""
+    size = 2 * len(window.frequencies)
+    constants = {"frequencies": window.frequencies, "clock": torch.tensor([window.tokens, window.length])}
+    shared = draft.add_weights(scope, constants)
+    # The ring is written before it is read, so it holds the first query's whole window and the rest of the chunk.
+    capacity = window.length - 1 + window.max_chunk * window.tokens
+    ring = floats("slots", window.heads, "capacity", size)
+    sizes = TOKENS | SEQUENCES | SLOTS | {"capacity": Dimension(1200, LONGEST_RING)}
+    block = WindowBlock("gelu", eps)
+    calls = []
+    for index, layer in enumerate(layers):
+        width = len(layer["norm1"])
+        inputs = {"x": floats("count", width), **PLACES, "keys": ring, "values": ring}
+        weights = draft.add_weights(f"{scope}.{index}", layer, torch.float32) | shared
+        cache = draft.add_cache(f"{scope}.{index}", "float32", window.heads, capacity, size)
+        calls.append(draft.call("codec.block", block, inputs, weights, state=cache, dimensions=sizes, width=width))
+    return calls
+
+
+def fingerprint(first_codebook: Tensor) -> str:
+    """Every model has the first codebook, so bundles that share a codec agree on this."""
+    content = b"" if first_codebook.is_meta else first_codebook.float().numpy().tobytes()
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,92 @@
+"""Which recipe builds which codec, and where a model's codec is found."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from ...artifacts.errors import Error
+from ...artifacts.manifest import Codec, CodecKind
+from ..checkpoint import Checkpoint, Outline, RandomCheckpoint, StoredCheckpoint
+from ..draft import Draft
+from ..released import HIGGS_CODEC, open_checkpoint
+from ..source import Source
+from . import higgs, mimi, moss
+from .needs import Needs
+
+_FOLDER = "audio_tokenizer"  # in which a model may carry its codec
+
+
+class CodecRecipe(NamedTuple):
+    title: str
+    kind: CodecKind
+    add: Callable[[Checkpoint, Draft, Needs], Codec]  # adds the routines that this kind has
+
+
+CODECS = {
+    **dict.fromkeys(moss.MODEL_TYPES, CodecRecipe("a MOSS audio tokenizer", "causal", moss.add_codec)),
+    mimi.MODEL_TYPE: CodecRecipe("Mimi", "causal", mimi.add_codec),
+    higgs.MODEL_TYPE: CodecRecipe("a Higgs Audio v2 tokenizer", "bidirectional", higgs.add_codec),
+}
+
+
+def is_codec(model_type: object) -> bool:
+    return isinstance(model_type, str) and model_type in CODECS
+
+
+def add_codec(model: Checkpoint, draft: Draft, default: str | None, needs: Needs) -> Codec | None:
+    """Add the codec that the build names; else the one that comes with the model; else its `default`.
+
+    A frame-only build has none unless it names one.
+    """
+    name = draft.options.codec
+    if name == "none" or (name is None and draft.options.only_frame):
+        return None
+    codec = _named(model, name, needs) if name else _own(model, default, needs)
+    recipe = _recipe(codec, needs)
+    if recipe is None:
+        titles = dict.fromkeys(recipe.title for recipe in CODECS.values() if recipe.kind == needs.kind)
+        raise Error(f"{codec.name} is not {' or '.join(titles)}. Give the model's own codec, or --codec none.")
+    return recipe.add(Outline(codec) if isinstance(model, Outline) else codec, draft, needs)
+
+
+def _recipe(codec: Checkpoint, needs: Needs) -> CodecRecipe | None:
+    recipe = CODECS.get(str(codec.config.get("model_type")))
+    return recipe if recipe and recipe.kind == needs.kind else None
+
+
+def _named(model: Checkpoint, name: str, needs: Needs) -> Checkpoint:
+    """A manifest names a codec that came in a model's folder by that model, so such a name must open it."""
+    named = open_checkpoint(name, random_weights=model.source is None)
+    return _carried_by(named, needs) or named
+
+
+def _own(model: Checkpoint, default: str | None, needs: Needs) -> Checkpoint:
+    carried = _carried_by(model, needs)
+    if carried:
+        return carried
+    if default is None:
+        raise Error(f"{model.name} does not name its codec. Give --codec MODEL, or --codec none for codes only.")
+    if model.source is None and default == HIGGS_CODEC:  # its config has the codebooks of whichever model it is for
+        return RandomCheckpoint(default, {"model_type": higgs.MODEL_TYPE, "codebook_size": needs.codebook_size})
+    return open_checkpoint(default, random_weights=model.source is None)
+
+
+def _carried_by(checkpoint: Checkpoint, needs: Needs) -> Checkpoint | None:
+    """Only the masked family's checkpoints come with their codec."""
+    if checkpoint.source is None or needs.kind != "bidirectional":
+        return None
+    folder = _Subfolder(checkpoint.source)
+    return StoredCheckpoint(folder) if folder.find("config.json") else None
+
+
+class _Subfolder(Source):
+    def __init__(self, parent: Source) -> None:
+        self.name = f"{parent.name}/{_FOLDER}"
+        self._parent = parent
+
+    @property
+    def label(self) -> str:
+        return self._parent.label
+
+    def find(self, file: str) -> Path | None:
+        return self._parent.find(f"{_FOLDER}/{file}")
