@@ -12,6 +12,10 @@ _CLAUSE_MARKS = ",;:，、；："
 OTHER_STOPS = "।॥۔؟։።။"  # end a sentence in Indic scripts, Arabic, Armenian, Ethiopic and Myanmar
 _CLOSERS = "\"'”’)]}）】》」』"
 _CJK = re.compile("[\u4e00-\u9fff\u3400-\u4dbf\u3040-\u30ff\uac00-\ud7af]")
+# White space, and the scripts that are written without it: Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese.
+_UNSPACED = re.compile(
+    r"[\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]"
+)
 _NUMBER = re.compile(r"(?:(?<![\w.])\.)?\d+(?:[.,:]\d+)*")
 _SENTENCE_END = re.compile(rf"[.!?{OTHER_STOPS}]+[{re.escape(_CLOSERS)}]*\s|[。！？]+[{re.escape(_CLOSERS)}]*")
 _SHORTEST = 12  # bytes of letters and digits: about three words, or four Chinese characters
@@ -114,3 +118,11 @@ def _better_cut(text: str, cut: int) -> int:
         if text[place - 1] in f" {_SENTENCE_MARKS}{_CLAUSE_MARKS}" and place not in barred:
             return place
     return next(place for place in (*range(cut, 0, -1), *range(cut, len(text) + 1)) if place not in barred)
+
+
+def after_transcript(transcript: str, text: str) -> str:
+    """The words of a clip and the text that continues it, with one space between them in scripts that use spaces."""
+    seam = transcript[-1:] + text[:1]
+    if len(seam) < 2 or _UNSPACED.search(seam):
+        return transcript + text
+    return f"{transcript} {text}"
