@@ -91,7 +91,7 @@ def outline(order: Order) -> list[Task]:
 
 
 def _build(order: Order, report: Progress, jobs: int | None) -> None:
-    report(f"Reading {order.model}" + " with random weights" * order.random_weights)
+    report(f"Reading {order.model} with random weights" if order.random_weights else f"Reading {order.model}")
     if order.random_weights and any(Path(name or "-").is_dir() for name in (order.model, order.options.codec)):
         _outline(order)  # no file of weights bounds the sizes in such a config
     read = partial(prepare, order.model, random_weights=order.random_weights)

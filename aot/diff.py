@@ -67,16 +67,16 @@ def diff(
     notes = []
     speed = []
     inputs = _common_inputs(plans, goldens)
-    own = list[Check]()
+    verification = list[Check]()
     try:
-        times, outputs, own = _measure(bundles, device, inputs, goldens[1], seconds)
+        times, outputs, verification = _measure(bundles, device, inputs, goldens[1], seconds)
         speed = [Speed(name, times[0][name], times[1][name]) for name in times[0] if name in times[1]]
     except MisfitError as error:
         notes.append(f"Nothing was run, so the numerics are those that the builds recorded. {error}")
         outputs = [golden.outputs if _equal(*(golden.inputs for golden in goldens)) else {} for golden in goldens]
     numerics = _numerics(plans, outputs[0], outputs[1], tolerance) if all(outputs) else []
     failures = [f"{check.name} differ" for check in numerics if not check.passed]
-    failures += [f"{after} fails its check {check.name}" for check in own if not check.passed]
+    failures += [f"{after} fails its check {check.name}" for check in verification if not check.passed]
     if numerics and _prompts(bundles[0]) != _prompts(bundles[1]):
         failures.append("the tokenizer or the prompt format changed")
     if not numerics:

@@ -85,7 +85,9 @@ def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
 def _no_wider_than(old: Plan, new: Plan) -> Plan:
     """A bundle's program may lack a dimension that is for GPUs only. It takes the same weights."""
     kept = {
-        name: ours for name, theirs in new.programs.items() if (ours := old.programs.get(name)) == theirs.narrowed()
+        name: old.programs[name]
+        for name, theirs in new.programs.items()
+        if name in old.programs and old.programs[name].without_results() == theirs.narrowed().without_results()
     }
     return msgspec.structs.replace(new, programs=new.programs | kept)
 
@@ -108,6 +110,8 @@ def _difference(old: Plan, new: Plan) -> str | None:
             if before != (after := theirs.inputs.get(key)):
                 shapes = [list(spec.shape) if spec else "absent" for spec in (after, before)]
                 return "the input {} of {} is {}, not {}".format(key, name, *shapes)
-        if ours != theirs or list(ours.inputs) != list(theirs.inputs):
+        if ours.kind != theirs.kind:
+            return f"{name} is a {theirs.kind}, not a {ours.kind}"
+        if ours.without_results() != theirs.without_results() or list(ours.inputs) != list(theirs.inputs):
             return f"{name} has the constants {theirs.config}, not {ours.config}"
     return None

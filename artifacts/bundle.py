@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ WEIGHTS = "weights.safetensors"
 GOLDEN = "golden.safetensors"
 CURE = "Copy the bundle again, or rebuild it."
 _HASHED_AT_LOAD = 2**30  # about a second's work; beyond it, only `verify` reads a safetensors file's tensors
+_UNKNOWN = re.compile("Object contains unknown field|Invalid enum value|Invalid value")  # as msgspec words them
 
 
 class _Header(msgspec.Struct):
@@ -55,7 +57,7 @@ class Bundle:
             edited = document.pop("checksum", None) != _checksum(document)
             if version == 1:
                 _migrate(document)
-            manifest = msgspec.convert(document, Manifest)
+            manifest = _convert(document, path, intact=not edited)
             msgspec.json.encode(manifest)  # fails on half a surrogate pair, which JSON can spell and UTF-8 cannot
             fault = next(manifest_faults(manifest), None)
             if fault:
@@ -101,6 +103,19 @@ class Bundle:
         if whole:
             self._hashed.add(name)
         return path
+
+
+def _convert(document: dict[str, Any], path: str | os.PathLike[str], *, intact: bool) -> Manifest:
+    """An unknown field or choice under a checksum that holds is no damage: a later release wrote it."""
+    try:
+        return msgspec.convert(document, Manifest)
+    except msgspec.ValidationError as error:
+        if intact and _UNKNOWN.match(str(error)):
+            raise Error(
+                f"{path} was written by framekiln {document['framekiln']!r}, and uses something that this release "
+                f"does not know ({error}). Upgrade framekiln."
+            ) from error
+        raise
 
 
 def _migrate(document: dict[str, Any]) -> None:

@@ -5,6 +5,14 @@ from pathlib import PurePosixPath
 
 from .controls import SETTINGS, STOP_SETTINGS
 from .manifest import BATCH, Build, Decoder, Manifest, Plan, form_name
+from .masking import Controls
+
+_STEP = ("slots", "positions", "span")
+_CHANNEL = ("x", *_STEP, "controls", "seen", "pairs")
+_CELLS = ("x", "codes", "sources", "owners", "quota", "controls", "counters")
+_MASKED_DEFAULTS = ("steps", "t_shift", *Controls._fields, "chunk_threshold", "chunk_duration")
+_FRAME_DEFAULTS = (*STOP_SETTINGS, "max_frames", "max_text_tokens")
+_TOKEN_DEFAULTS = ("max_tokens", "stop_ids")
 
 
 def is_inside(name: str) -> bool:
@@ -27,6 +35,22 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
             yield f"it names {name!r}, which is not a file of the bundle"
 
 
+def recipe_faults(plan: Plan) -> Iterator[str]:
+    """Why a recipe's plan may not be built. Only those of `plan_faults` keep a bundle that exists from opening."""
+    yield from plan_faults(plan)
+    yield from _flow_faults(plan)
+    if plan.decoder.masked:
+        needed: tuple[str, ...] = _MASKED_DEFAULTS
+    else:
+        needed = _FRAME_DEFAULTS if plan.decoder.frames else _TOKEN_DEFAULTS
+    missing = [name for name in needed if name not in plan.defaults]
+    if missing:
+        yield f"its defaults lack {', '.join(missing)}"
+    for name, spec in plan.state_of("backbone").items():
+        if spec.kind != "growing" and not plan.decoder.recurrent:
+            yield f"steps overwrite the {spec.kind} state {name}, so the decoder must be `recurrent`"
+
+
 def plan_faults(plan: Plan) -> Iterator[str]:
     for name, program in plan.programs.items():
         sizes = {size for spec in program.inputs.values() for size in spec.shape if isinstance(size, str)}
@@ -46,9 +70,13 @@ def plan_faults(plan: Plan) -> Iterator[str]:
                 yield f"the routine {name} binds {stray[0]!r}, which is no input of {call.program}"
             elif stray := [tensor for tensor in call.state.values() if tensor not in plan.state]:
                 yield f"the routine {name} uses {stray[0]!r}, which is no state"
-    needed = [channel.routine for channel in plan.decoder.channels] + ["prefill", "backbone"] * plan.decoder.backbone
+    needed = [channel.routine for channel in plan.decoder.channels]
+    if plan.decoder.backbone:
+        needed += ["prefill", "backbone"]
     if plan.decoder.masked:
-        needed = ["masked.pass", "masked.fill", "masked.redraw", *["codec.decode"] * bool(plan.codec)]
+        needed = ["masked.pass", "masked.fill", "masked.redraw"]
+        if plan.codec:
+            needed.append("codec.decode")
         if not (plan.decoder.frames and plan.prompt):
             yield "a masked decoder needs frames and a prompt"
         if plan.codec and not (plan.codec.encoder and 2 * plan.codec.reach < plan.codec.max_chunk):
@@ -58,6 +86,46 @@ def plan_faults(plan: Plan) -> Iterator[str]:
         needed += ["codec.lookup", "codec.decode", "codec.encode", *(f"codec.quantize.{k}" for k in rounds)]
     yield from (f"it lacks the routine {name}" for name in needed if not plan.routines.get(name))
     yield from _decoder_faults(plan.decoder)
+
+
+def _arguments(plan: Plan) -> dict[str, set[str]]:
+    """The values that the runtime passes to each routine that it runs."""
+
+    def outputs(routine: str) -> set[str]:
+        return {name for call in plan.routines.get(routine, ()) for name in plan.programs[call.program].outputs}
+
+    arguments = {
+        "prefill": {"rows", *_STEP},
+        "backbone": {"rows", *_STEP},
+        "masked.pass": {"rows", "sequences", "starts"},
+        "masked.fill": set(_CELLS),
+        "masked.redraw": {*_CELLS, *outputs("masked.fill")},
+        "codec.lookup": {"rows"},
+        "codec.encode": {"x", "slots", "positions", "length"},
+        "codec.decode": {"x", "slots", "positions"},
+    }
+    if plan.codec and plan.codec.kind == "bidirectional":
+        arguments["codec.decode"] = {"rows", "length"}
+    arguments |= {name: {"x"} for name in plan.routines if name.startswith("codec.quantize.")}
+    fed: set[str] = set()
+    for channel in plan.decoder.channels:
+        arguments[channel.routine] = {*_CHANNEL, *fed}
+        fed |= outputs(channel.routine) & {"projected"}
+    return arguments
+
+
+def _flow_faults(plan: Plan) -> Iterator[str]:
+    """Each input that would have no value when its call runs."""
+    for routine, known in _arguments(plan).items():
+        for call in plan.routines.get(routine, ()):
+            program = plan.programs[call.program]
+            for name in program.inputs:
+                if name not in known and name not in call.weights and name not in call.state:
+                    yield (
+                        f"in the routine {routine}, the input {name!r} of {call.program} is bound to no weight or "
+                        f"state, and is none of the values at hand ({', '.join(sorted(known))})"
+                    )
+            known.update(program.outputs)
 
 
 def _decoder_faults(decoder: Decoder) -> Iterator[str]:

@@ -10,13 +10,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from .decoder import Channel, Decoder, Frames, Masked, Prompt
-from .program import BATCH, Call, Count, Dimension, DType, Index, Pins, Program, Record, Rows, TensorSpec
+from .program import (
+    BATCH,
+    Call,
+    Count,
+    Dimension,
+    DType,
+    Index,
+    Pins,
+    Program,
+    Record,
+    Rows,
+    StateKind,
+    StateSpec,
+    TensorSpec,
+)
 
 # A recipe takes every record from here.
 __all__ = [
     "BATCH", "FORMAT", "Artifact", "Build", "Call", "Channel", "Check", "Codec", "CodecKind", "Count", "DType",
     "Decoder", "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Pins", "Plan",
-    "Program", "Prompt", "Record", "Rows", "Target", "TensorSpec", "form_name", "spell_pins",
+    "Program", "Prompt", "Record", "Rows", "StateKind", "StateSpec", "Target", "TensorSpec", "form_name", "spell_pins",
 ]  # fmt: skip
 
 FORMAT = 2
@@ -130,10 +144,14 @@ class Plan(Record, frozen=True):
     defaults: dict[str, int | float | list[int]]
     programs: dict[str, Program]
     routines: dict[str, list[Call]]
-    state: dict[str, TensorSpec]  # the first dimension of each counts slots
+    state: dict[str, StateSpec]
     codec: Codec | None = None
     quantize: Literal["int8"] | None = None
     unused: list[str] = []  # the checkpoint's tensors that the build passed over
+
+    def state_of(self, routine: str) -> dict[str, StateSpec]:
+        """The state that a routine's calls are bound to, by name."""
+        return {name: self.state[name] for call in self.routines.get(routine, ()) for name in call.state.values()}
 
     def forms(self, batches: Sequence[int], sampling: Sequence[Pins]) -> Iterator[tuple[str, int | None, Pins]]:
         """Each (program, batch, pinned) that these variants need compiled, once."""

@@ -11,6 +11,7 @@ Count = Annotated[int, Meta(ge=1, le=2**62)]
 Index = Annotated[int, Meta(ge=0, le=2**62)]
 DType = Literal["float32", "bfloat16", "float16", "int64", "int8", "uint8"]
 Scalar = bool | int | float | str | None
+StateKind = Literal["growing", "ring", "recurrent"]
 Pins = dict[str, float]  # sampling settings that are constants in the code; the others are inputs
 
 
@@ -23,6 +24,16 @@ class TensorSpec(Record, frozen=True):
 
     dtype: DType
     shape: tuple[Count | str, ...]
+
+
+class StateSpec(TensorSpec, frozen=True):
+    """A tensor that a slot keeps between calls. Its first dimension counts slots.
+
+    A `growing` one is a KV cache [slots, heads, entries, size] in which position p has entry p and no other. A `ring`
+    keeps the latest positions, each overwriting the oldest. A `recurrent` one may change anywhere at every step.
+    """
+
+    kind: StateKind = "recurrent"
 
 
 class Dimension(Record, frozen=True):
@@ -43,6 +54,11 @@ class Program(Record, frozen=True):
     outputs: tuple[str, ...]
     writes: tuple[str, ...] = ()  # inputs that change in place
     pinnable: tuple[str, ...] = ()  # the sampling settings that it reads
+    results: tuple[TensorSpec, ...] = ()  # the outputs at the typical sizes and a batch of 1; format 1 has none
+
+    def without_results(self) -> "Program":
+        """All that decides its code. The results follow from the rest."""
+        return structs.replace(self, results=())
 
     @property
     def batched(self) -> bool:
@@ -66,8 +82,8 @@ class Program(Record, frozen=True):
 
     def pinned(self, pins: Mapping[str, float]) -> "Program":
         """The program with those of `pins` that it reads as constants. Its inputs stay the same."""
-        own = {name.removeprefix("stop_"): value for name, value in self.form(None, pins)[1].items()}
-        return structs.replace(self, config=self.config | {"pinned": own}) if own else self
+        constants = {name.removeprefix("stop_"): value for name, value in self.form(None, pins)[1].items()}
+        return structs.replace(self, config=self.config | {"pinned": constants}) if constants else self
 
 
 class Rows(Record, frozen=True):
@@ -86,4 +102,11 @@ class Call(Record, frozen=True):
 
 
 def from_format_1(plan: dict[str, Any]) -> None:
-    """Bring the programs, routines and state of a format 1 plan up to date, in place."""
+    """Give each state of a format 1 plan its kind, in place. That format's programs are a closed set."""
+    for calls in plan["routines"].values():
+        for call in calls:
+            for key, name in call.get("state", {}).items():
+                if key in ("keys", "values") and "span" in plan["programs"][call["program"]]["inputs"]:
+                    plan["state"][name]["kind"] = "growing"
+                elif key in ("keys", "values", "recent"):
+                    plan["state"][name]["kind"] = "ring"

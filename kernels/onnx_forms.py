@@ -11,7 +11,8 @@ from .attention import causal
 from .attention.gated import attend_gated
 from .attention.memory import recall
 from .attention.packed import attend_packed
-from .linear.matvec import ACTIVATIONS, matvec, normalise
+from .linear.matvec import ACTIVATIONS, matvec, normalised
+from .linear.operands import Operands
 from .ops import Ops
 from .recurrent.delta import delta
 from .sampling import sampler
@@ -85,24 +86,14 @@ def _mix_by_sums(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     return (weights[..., None] * v[..., None, :, :]).sum(-2)
 
 
-def _matvec_rounding_bias(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    *,
-    eps: float = 0.0,
-    activation: str = "none",
-    **rest: Any,
-) -> Tensor:
+def _matvec_rounding_bias(operands: Operands) -> Tensor:
     """A bias and an activation after it stay in the model's dtype. In float32, TensorRT-RTX 1.4 makes NaN of them."""
-    if bias is None or activation == "none":
-        return matvec(x, weight, bias, norm_weight, norm_bias, eps=eps, activation=activation, **rest)
-    assert all(value is None for value in rest.values())
-    if norm_weight is not None:
-        x = normalise(x, norm_weight, norm_bias, eps)
-    return ACTIVATIONS[activation](F.linear(x.to(weight.dtype), weight, bias)).float()
+    if operands.bias is None or operands.activation == "none":
+        return matvec(operands)
+    weight = operands.weight
+    assert weight.format == "float" and operands.residual is None
+    y = F.linear(normalised(operands).to(weight.dtype), weight.values, operands.bias)
+    return ACTIVATIONS[operands.activation](y).float()
 
 
 def _sample(logits: Tensor, controls: Tensor, seen: Tensor, *rest: Any) -> tuple[Tensor, ...]:

@@ -15,15 +15,18 @@ from .attention.gated import attend_gated
 from .attention.memory import recall
 from .attention.packed import attend_packed
 from .linear.matvec import matvec
+from .linear.operands import Operands
 from .recurrent.delta import delta
 from .sampling.sampler import sample
 
+Matmul = Callable[[Operands], Tensor]
+
 
 class Ops(NamedTuple):
-    matvec: Callable[..., Tensor]  # one row a sequence
-    matmul: Callable[..., Tensor]  # the same function, for many rows
-    matmul_invariant: Callable[..., Tensor]  # for float32 weights; a row's result does not depend on the other rows
-    matmul_packed: Callable[..., Tensor]  # likewise, for hundreds of rows in the model's dtype
+    matvec: Matmul  # one row a sequence
+    matmul: Matmul  # the same function, for many rows
+    matmul_invariant: Matmul  # for float32 weights; a row's result does not depend on the other rows
+    matmul_packed: Matmul  # likewise, for hundreds of rows in the model's dtype
     attend: Callable[..., Tensor]
     attend_one: Callable[..., Tensor]  # `attend` for one new row a sequence, with no window
     attend_window: Callable[..., Tensor]  # `attend` with a window

@@ -5,12 +5,26 @@ from dataclasses import asdict, dataclass
 from typing import Literal, cast
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from ..artifacts.errors import Error
-from ..artifacts.manifest import Call, Codec, Decoder, Dimension, DType, Plan, Program, Prompt, Rows, TensorSpec
-from ..kernels.linear.matvec import quantise
-from .programs import Definition
+from ..artifacts.manifest import (
+    Call,
+    Codec,
+    Decoder,
+    Dimension,
+    DType,
+    Plan,
+    Program,
+    Prompt,
+    Rows,
+    StateSpec,
+    TensorSpec,
+)
+from ..kernels.linear.operands import quantise
+from .programs import Definition, kind_of, trace
+from .programs.tracing import spec_of
 
 SLOTS = {"slots": Dimension(typical=2, most=4096)}
 
@@ -43,6 +57,8 @@ class Options:
 
 
 class Draft:
+    """What a recipe has added so far. `state` takes a `TensorSpec`, or a `StateSpec` to say its kind outright."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.dtype: torch.dtype = getattr(torch, options.dtype)
@@ -67,8 +83,7 @@ class Draft:
         names: dict[str, str] = {}
         for name, tensor in tensors.items():
             if self.options.quantize and tensor.dim() == 2:
-                steps, scale = quantise(tensor, self.dtype)
-                names |= self.add_weights(scope, {name: steps, f"{name}_scale": scale})
+                names |= self.add_weights(scope, quantise(tensor, self.dtype).tensors(name))
             else:
                 names |= self.add_weights(scope, {name: tensor}, self.dtype)
         return names
@@ -77,6 +92,7 @@ class Draft:
         return self.weights[bound] if isinstance(bound, str) else self.weights[bound.name][bound.start : bound.stop]
 
     def add_cache(self, scope: str, dtype: DType, heads: int, capacity: int, size: int) -> dict[str, str]:
+        """Declare a layer's keys and values, and return their names. The block that writes them decides their kind."""
         names = {name: f"{scope}.{name}" for name in ("keys", "values")}
         self.state.update(dict.fromkeys(names.values(), TensorSpec(dtype, ("slots", heads, capacity, size))))
         return names
@@ -95,16 +111,21 @@ class Draft:
     ) -> Call:
         """A call of `definition`. Calls with the same signature share one program, named after the first of them.
 
-        Weights and state enter the signature at their own sizes, unless `inputs` gives them dynamic ones.
+        Weights and state enter the signature at their own sizes, unless `inputs` gives them dynamic ones. A new program
+        is run on meta tensors, and refused if it fails or leaves an input unread.
         """
         state = state or {}
+        absent = [bound for bound in state.values() if bound not in self.state]
+        absent += [bound for bound in weights.values() if isinstance(bound, str) and bound not in self.weights]
+        if absent:
+            raise Error(f"The call of {name} binds {absent[0]!r}, which the draft lacks. Add it first.")
         signature = (
-            {key: self.state[bound] for key, bound in state.items()}
-            | {key: self._spec(bound) for key, bound in weights.items()}
+            {key: TensorSpec(self.state[bound].dtype, self.state[bound].shape) for key, bound in state.items()}
+            | {key: spec_of(self.weight(bound)) for key, bound in weights.items()}
             | dict(inputs)
         )
         program = Program(
-            kind=type(definition).__name__,
+            kind=kind_of(definition),
             config=asdict(definition),
             inputs=signature,
             dimensions=dict(dimensions or {}),
@@ -112,6 +133,7 @@ class Draft:
             writes=definition.writes,
             pinnable=pinnable,
         )
+        self._note_state_kinds(definition, program, state)
         return Call(self._intern(name, program), dict(weights), dict(state), width)
 
     def plan(
@@ -122,7 +144,11 @@ class Draft:
         defaults: dict[str, int | float | list[int]],
         codec: Codec | None = None,
     ) -> Plan:
+        """The result. It shares the draft's programs, routines and state, so a recipe may go on adding to them."""
         options = self.options
+        for name, spec in self.state.items():
+            if not isinstance(spec, StateSpec):
+                self.state[name] = StateSpec(spec.dtype, spec.shape)
         return Plan(
             family,
             options.dtype,
@@ -131,24 +157,39 @@ class Draft:
             defaults,
             self.programs,
             self.routines,
-            self.state,
+            cast(dict[str, StateSpec], self.state),
             codec,
             options.quantize,
             self.unused,
         )
 
-    def _spec(self, bound: str | Rows) -> TensorSpec:
-        tensor = self.weight(bound)
-        return TensorSpec(cast(DType, str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape))
+    def _note_state_kinds(self, definition: Definition, program: Program, state: Mapping[str, str]) -> None:
+        for key, name in state.items():
+            kind = definition.state_kind(key, program.inputs) if key in program.writes else None
+            spec = self.state[name]
+            if kind is None:
+                continue
+            if isinstance(spec, StateSpec) and spec.kind != kind:
+                raise Error(
+                    f"The state {name} is {spec.kind}, and {program.kind} takes it as {kind}. Give each its own."
+                )
+            self.state[name] = StateSpec(spec.dtype, spec.shape, kind)
 
     def _intern(self, name: str, program: Program) -> str:
+        """The name of this program, which is checked and added if it is new."""
         for known, other in self.programs.items():
-            if other == program:
+            if other.without_results() == program:
                 return known
+        traced = trace(program)
+        if traced.unread:
+            raise Error(
+                f"The program {name} ({program.kind}) never reads {', '.join(traced.unread)}, so the model would run "
+                "wrongly. Correct the names in the recipe, or give it a Definition that uses them."
+            )
         unique = name
         count = 1
         while unique in self.programs:
             count += 1
             unique = f"{name}{count}"
-        self.programs[unique] = program
+        self.programs[unique] = structs.replace(program, results=traced.results)
         return unique

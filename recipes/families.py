@@ -8,7 +8,7 @@ from importlib import metadata
 import torch
 from torch import Tensor
 
-from ..artifacts.consistency import plan_faults
+from ..artifacts.consistency import recipe_faults
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Plan
 from . import text
@@ -55,7 +55,7 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
     draft = Draft(options)
     with torch.device("meta") if outline else nullcontext():
         plan = recipe(Outline(checkpoint) if outline else checkpoint, draft)
-    fault = next(plan_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan"
+    fault = next(recipe_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan"
     if fault:
         raise Error(f"The recipe for {model_type} gave a result that cannot run: {fault}. Report this to its authors.")
     if options.state_dtype and not plan.decoder.recurrent:

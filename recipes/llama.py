@@ -13,9 +13,9 @@ from ..artifacts.manifest import Count, Index
 from .checkpoint import Checkpoint
 from .draft import Draft
 from .layers import Depth, Positive, Shape, Size, check_heads, linear, rope_frequencies, swiglu
-from .stacks import Stack
+from .stacks import Layer, Stack
 
-ReadLayer = Callable[[Checkpoint, str, Shape], dict[str, Tensor]]  # the layer at a prefix, as `programs.Block` takes it
+ReadLayer = Callable[[Checkpoint, str, Shape], Layer | dict[str, Tensor]]  # reads the layer at a prefix
 
 
 class _Rope(msgspec.Struct):

@@ -1,17 +1,21 @@
 """The calls that every decoder is put together from: an embedding, stacks of blocks, and heads."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..artifacts import controls
-from ..artifacts.manifest import BATCH, Call, Dimension, Rows, TensorSpec
+from ..artifacts.errors import Error
+from ..artifacts.manifest import BATCH, Call, Dimension, Rows, StateSpec, TensorSpec
 from ..kernels.linear.matvec import matvec
 from .draft import SLOTS, Draft, floats, ids
 from .layers import Shape
-from .programs import Block, Embed, Head, Norm, StepBlock, apply
+from .programs import Block, Definition, Embed, Head, Norm, StepBlock, apply
+from .programs.masked import PackedBlock
 
 COUNT = {"count": Dimension(typical=256, most=2**17)}
 _PROJECTION = ("norm1", "qkv")  # the weights that a table of q, k and v stands in for
@@ -35,81 +39,143 @@ def embedding(draft: Draft, scope: str, tables: Sequence[Tensor], dtype: torch.d
     return draft.call(scope, Embed(), inputs, {"table": parts[0].name, **offsets}, dimensions=COUNT), parts
 
 
+def plain_block(activation: str, eps: float, step: bool) -> Definition:
+    return StepBlock(activation, eps) if step else Block(activation, eps)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A layer of a `Stack`, with the block that runs it. A bare dictionary stands for `Layer(tensors)`."""
+
+    tensors: Mapping[str, Tensor]  # stored in the model's dtype, and the matrices quantised if the build asks
+    block: Callable[[str, float, bool], Definition] = plain_block  # given the activation, eps and whether it is a step
+    exact: Mapping[str, Tensor] = field(default_factory=dict)  # small tensors that stay float32
+    state: Mapping[str, TensorSpec] = field(default_factory=dict)  # what it keeps besides a growing KV cache
+    kv_cache: bool = True  # whether it takes `keys` and `values` of the stack's capacity, and `span`
+    rotary: bool = True  # whether it takes the stack's `frequencies`
+    name: str | None = None  # of its programs, if not the stack's scope
+
+
+class _Stored(NamedTuple):
+    """A layer whose tensors are in the draft."""
+
+    scope: str
+    layer: Layer  # without its tensors, so that memory does not hold them twice
+    weights: dict[str, str]
+
+
 class Stack:
-    """Layers of one shape with their caches, and the final norm. One compiled block serves them all."""
+    """Layers of one width, and the final norm. Layers with the same block and shapes share one compiled program.
+
+    `most_rows` limits a chunk of prefill to less than the `capacity` of the caches. `norm_dtype` is the final norm's,
+    if not the model's. State is declared when `prefill` or `step` first needs it, so a `packed` stack has none.
+    """
 
     def __init__(
         self,
         draft: Draft,
         scope: str,
         shape: Shape,
-        layers: Iterable[Mapping[str, Tensor]],
+        layers: Iterable[Layer | Mapping[str, Tensor]],
         norm: Mapping[str, Tensor],
         frequencies: Tensor | None,
         capacity: int,
+        *,
+        most_rows: int | None = None,
+        norm_dtype: torch.dtype | None = None,
     ) -> None:
         self.shape = shape
-        self.norm = draft.add_layer(scope, norm)
+        self.norm = draft.add_weights(scope, norm, norm_dtype or draft.dtype)
         self._draft = draft
         self._scope = scope
         self._capacity = capacity
-        shared = draft.add_weights(scope, {} if frequencies is None else {"frequencies": frequencies})
-        self._layers: list[tuple[dict[str, str], dict[str, str]]] = []
-        for index, layer in enumerate(layers):
-            cache = draft.add_cache(f"{scope}.{index}", draft.options.dtype, shape.kv_heads, capacity, shape.head_size)
-            self._layers.append((draft.add_layer(f"{scope}.{index}", layer) | shared, cache))
+        self._most_rows = most_rows or capacity
+        self._layers: list[_Stored] = []
+        self._only_layer: Layer | None = None
+        rope = draft.add_weights(scope, {} if frequencies is None else {"frequencies": frequencies})
+        for index, given in enumerate(layers):
+            layer = given if isinstance(given, Layer) else Layer(given)
+            layer_scope = f"{scope}.{index}"
+            weights = draft.add_layer(layer_scope, layer.tensors)
+            weights |= draft.add_weights(layer_scope, layer.exact, torch.float32)
+            if layer.rotary:
+                weights |= rope
+            self._layers.append(_Stored(layer_scope, replace(layer, tensors={}, exact={}), weights))
             self._only_layer = layer if index == 0 else None
 
     def tabulate(self, inputs: Tensor) -> Tensor | None:
-        """The q, k and v of each of these rows, if the stack has one layer and so can look them up instead."""
-        if self._only_layer is None:
+        """The q, k and v of each of these rows, if the stack has one plain layer and so can look them up instead."""
+        layer = self._only_layer
+        if layer is None or layer.block is not plain_block:
             return None
-        layer = {name: tensor.float() for name, tensor in self._only_layer.items() if name.startswith(_PROJECTION)}
-        return apply(matvec, layer, "qkv", inputs.float(), "norm1", eps=self.shape.eps)
+        tensors = {**layer.tensors, **layer.exact}
+        projection = {name: tensor.float() for name, tensor in tensors.items() if name.startswith(_PROJECTION)}
+        return apply(matvec, projection, "qkv", inputs.float(), "norm1", eps=self.shape.eps)
+
+    def prefill(self) -> list[Call]:
+        """Calls that take many new rows of one sequence."""
+        return [self._call(stored, "prefill", step=False) for stored in self._layers]
 
     def step(self, *, projected: bool = False) -> list[Call]:
         """Calls that take one new row of each sequence in a batch; if `projected`, with its tabulated q, k and v."""
-        return self._calls("table_step" if projected else "step", StepBlock, BATCH, BATCH, {}, projected)
+        if not projected:
+            return [self._call(stored, "step", step=True) for stored in self._layers]
+        (stored,) = self._layers
+        weights = {key: name for key, name in stored.weights.items() if not key.startswith(_PROJECTION)}
+        return [self._call(stored._replace(weights=weights), "table_step", step=True, projected=True)]
+
+    def packed(self, count: Dimension, bounds: Dimension) -> list[Call]:
+        """Calls that take `count` rows of whole sequences, end to end, in which every row sees its whole sequence."""
+        if any(stored.layer.block is not plain_block for stored in self._layers):
+            raise Error(f"Only plain layers can be packed, and {self._scope} has others. Call those with `draft.call`.")
+        shape = self.shape
+        block = PackedBlock(shape.activation, shape.eps, shape.kv_heads)
+        inputs = {"x": floats("count", shape.width), "sequences": ids("count"), "starts": ids("bounds")}
+        dimensions = {"count": count, "bounds": bounds}
+        return [
+            self._draft.call(f"{self._scope}.packed", block, inputs, stored.weights, dimensions=dimensions)
+            for stored in self._layers
+        ]
 
     def finish(self) -> Call:
         """The final norm by itself, for a hidden state that goes on to another transformer."""
         inputs = {"x": floats("count", self.shape.width)}
         return self._draft.call(f"{self._scope}.norm", Norm(self.shape.eps), inputs, self.norm, dimensions=COUNT)
 
-    def prefill(self) -> list[Call]:
-        """Calls that take many new rows of one sequence."""
-        return self._calls("prefill", Block, "count", 1, {"count": self._up_to_capacity(256)})
-
-    def _up_to_capacity(self, typical: int) -> Dimension:
-        return Dimension(max(2, min(typical, self._capacity - 1)), self._capacity)
-
-    def _calls(
-        self,
-        role: str,
-        kind: type[Block],
-        rows: str,
-        sequences: int | str,
-        dimensions: dict[str, Dimension],
-        projected: bool = False,
-    ) -> list[Call]:
+    def _call(self, stored: _Stored, role: str, *, step: bool, projected: bool = False) -> Call:
         shape = self.shape
-        layers = self._layers
-        inputs = {
-            "x": floats(rows, shape.width),
-            "slots": ids(sequences),
-            "positions": ids(sequences),
-            "span": TensorSpec("uint8", ("span",)),  # only its size counts: how far the caches are read
-        }
+        layer = stored.layer
+        rows = BATCH if step else "count"
+        sequences = ids(BATCH if step else 1)
+        inputs = {"x": floats(rows, shape.width), "slots": sequences, "positions": sequences}
+        dimensions: dict[str, Dimension] = {}
+        if not step:
+            count = Dimension(256, self._most_rows)
+            dimensions["count"] = self._within_cache(count) if layer.kv_cache else count
+        dimensions |= SLOTS
+        if layer.kv_cache:
+            inputs["span"] = TensorSpec("uint8", ("span",))  # only its size counts: how far the caches are read
+            dimensions["span"] = self._within_cache(Dimension(320, self._capacity))
         if projected:
             inputs["projected"] = floats(rows, (shape.heads + 2 * shape.kv_heads) * shape.head_size)
-            ((weights, cache),) = layers
-            layers = [({key: name for key, name in weights.items() if not key.startswith(_PROJECTION)}, cache)]
-        dimensions = dimensions | SLOTS | {"span": self._up_to_capacity(320)}
-        block = kind(shape.activation, shape.eps)
-        return [
-            self._draft.call(f"{self._scope}.{role}", block, inputs, weights, state=cache, dimensions=dimensions)
-            for weights, cache in layers
-        ]
+        block = layer.block(shape.activation, shape.eps, step)
+        name = f"{layer.name or self._scope}.{role}"
+        return self._draft.call(name, block, inputs, stored.weights, state=self._state(stored), dimensions=dimensions)
+
+    def _state(self, stored: _Stored) -> dict[str, str]:
+        """Declare a layer's state, if that is yet to be done, and return the name of each part."""
+        specs = dict(stored.layer.state)
+        if stored.layer.kv_cache:
+            size = ("slots", self.shape.kv_heads, self._capacity, self.shape.head_size)
+            cache = StateSpec(self._draft.options.dtype, size, "growing")
+            specs = {"keys": cache, "values": cache, **specs}
+        for key, spec in specs.items():
+            self._draft.state.setdefault(f"{stored.scope}.{key}", spec)
+        return {key: f"{stored.scope}.{key}" for key in specs}
+
+    def _within_cache(self, dimension: Dimension) -> Dimension:
+        """Kernels are tuned by running them at the typical size, which must therefore fit the cache."""
+        return Dimension(max(2, min(dimension.typical, self._capacity - 1)), min(dimension.most, self._capacity))
 
 
 def seen_width(size: int) -> int:
@@ -133,7 +199,7 @@ def head(
     """
     inputs = {
         "x": floats(BATCH, shape.width),
-        "controls": floats(BATCH, controls.COLUMNS + ranks),
+        "controls": floats(BATCH, controls.COLUMNS + 1 if ranks else controls.COLUMNS),
         "seen": TensorSpec("uint8", ("slots", seen_width(largest))),
         "slots": ids(BATCH),
         "pairs": ids(BATCH, 2),

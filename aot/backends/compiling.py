@@ -16,7 +16,7 @@ from ...artifacts.manifest import Artifact, Build, Pins, Plan, Program
 from ...artifacts.store import Store
 from ...artifacts.target import ANY_CPU, this_machine
 from ...kernels.ops import Ops
-from ...recipes.programs import definition_of, ops_used
+from ...recipes.programs import Definition, definition_of, trace
 from ...runtime.execution import backends as running
 from .pool import compile_all
 from .registry import BACKENDS, DEFAULT
@@ -67,8 +67,10 @@ def plan_build(
 
 def _sources(program: Program, backend: str, device: torch.device) -> str:
     """The digest of the program's definition, of the back end, and of its forms of the operators that are called."""
-    roots: list[Callable[..., object]] = [Program, type(definition_of(program)), *BACKENDS[backend].sources(device)]
-    return source_digest(roots, unused_ops=set(Ops._fields) - ops_used(program))
+    # A definition's bases may lie in other packages than its own, and the digest follows each root's package.
+    classes = [base for base in type(definition_of(program)).__mro__ if issubclass(base, Definition)]
+    roots: list[Callable[..., object]] = [Program, *classes, *BACKENDS[backend].sources(device)]
+    return source_digest(roots, unused_ops=set(Ops._fields) - trace(program).ops)
 
 
 def with_artifacts(builds: Sequence[Build], artifacts: list[Artifact]) -> Build:
@@ -89,11 +91,12 @@ def _variants(plan: Plan, sampling: Sequence[Pins]) -> list[Pins]:
     readable = {setting for program in plan.programs.values() for setting in program.pinnable}
     variants: list[Pins] = []
     for pins in sampling:
-        own = {setting: value for setting, value in pins.items() if setting in readable}
-        stray = [setting for setting in pins if setting not in check_pins(own)]
+        read = {setting: value for setting, value in pins.items() if setting in readable}
+        stray = [setting for setting in pins if setting not in check_pins(read)]
         if stray:  # which restores implied ones
             raise Error(f"This model has no use for {stray[0]}. Do not pin it.")
-        variants += [own] * (own not in variants)
+        if read not in variants:
+            variants.append(read)
     return sorted(variants, key=lambda pins: -len(pins))
 
 

@@ -48,13 +48,13 @@ AUTO = "auto"  # every one that can build here, and of each program the fastest 
 def usable(name: str, device: torch.device, dtype: str, quantize: str | None) -> dict[str, str | None]:
     """The back ends that `name` stands for, each with why it cannot build here, or None. Refuses if none can."""
     found: dict[str, str | None] = {}
-    for own in BACKENDS if name == AUTO else [name]:
+    for backend in BACKENDS if name == AUTO else [name]:
         try:
-            BACKENDS[own].check(device, dtype, quantize)
-            BACKENDS[own].toolchain(device)
-            found[own] = None
+            BACKENDS[backend].check(device, dtype, quantize)
+            BACKENDS[backend].toolchain(device)
+            found[backend] = None
         except Error as error:
-            found[own] = str(error)
+            found[backend] = str(error)
     if all(found.values()):
         raise Error(" ".join(map(str, found.values())))
     return found

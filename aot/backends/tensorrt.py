@@ -46,11 +46,12 @@ def toolchain(device: torch.device) -> dict[str, str]:
 
 def route(device: torch.device) -> str:
     possible = device.type == "cuda" and torch_tensorrt.installed()
-    chosen = os.environ.get(ROUTE) or _ROUTES[bool(possible)]
+    chosen = os.environ.get(ROUTE) or ("torch-tensorrt" if possible else "onnx")
     if chosen not in _ROUTES:
         raise unknown(ROUTE, chosen, _ROUTES)
     if chosen != "onnx" and not possible:
-        raise Error(f"{ROUTE}={chosen} needs a GPU and torch-tensorrt{'-rtx' * is_rtx()}. Install it, or unset that.")
+        package = "torch-tensorrt-rtx" if is_rtx() else "torch-tensorrt"
+        raise Error(f"{ROUTE}={chosen} needs a GPU and {package}. Install it, or unset that.")
     return chosen
 
 
@@ -115,5 +116,7 @@ def _profile(builder: Any, network: Any, program: Program, ranges: Ranges) -> An
     for tensor in map(network.get_input, range(network.num_inputs)):
         if -1 in tensor.shape:
             shape = program.inputs[tensor.name].shape
-            profile.set_shape(tensor.name, *([own[n] if isinstance(n, str) else n for n in shape] for own in ranges))
+            profile.set_shape(
+                tensor.name, *([sizes[n] if isinstance(n, str) else n for n in shape] for sizes in ranges)
+            )
     return profile

@@ -64,7 +64,7 @@ def to_network(exported: ExportedProgram, program: Program, ranges: Ranges) -> t
     settings = CompilationSettings(use_explicit_typing=True, assume_dynamic_shape_support=True)
     inputs = []
     for spec in program.inputs.values():
-        least, typical, most = ([own[n] if isinstance(n, str) else n for n in spec.shape] for own in ranges)
+        least, typical, most = ([sizes[n] if isinstance(n, str) else n for n in spec.shape] for sizes in ranges)
         shape = {"shape": least} if least == most else {"min_shape": least, "opt_shape": typical, "max_shape": most}
         inputs.append(Input(**shape, dtype=getattr(torch, spec.dtype)))
     decompositions = get_decompositions() | _RESPELT

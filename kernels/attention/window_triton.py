@@ -1,7 +1,7 @@
 """`attention.attend` over float32 rings, for some new rows of each sequence, as two Triton kernels.
 
 The first writes every sequence's keys and values, so sequences may be consecutive parts of one slot's stream. The
-second reads only the entries within the window, with a running softmax. Products are as in `steady_triton`.
+second reads only the entries within the window, with a running softmax. Products are as in the invariant matmul.
 """
 
 import triton

@@ -1,4 +1,4 @@
-"""`matvec.matvec` for float32 weights and any number of rows, each row's result independent of the others.
+"""`matvec.matvec` for float32 weights, batch-invariant: a row's result does not depend on the other rows.
 
 cuBLAS picks a kernel by the number of rows, so a stream's samples would change with its neighbours. Here a sum is
 made of the same segments of K, added in the same order: by one program if there are many outputs, and otherwise by a
@@ -12,10 +12,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import triton_op, wrap_triton
+from torch.library import wrap_triton
 
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
+from .custom_op import product_op
 from .epilogue_triton import activate, activation_code
+from .operands import Operands
 
 _PROGRAMS = 264  # each takes tile after tile, so that the grid need not follow the sizes
 _SEGMENTS = 8
@@ -100,7 +102,7 @@ def _finish(
 
 @overlapping
 @triton.jit
-def _steady_kernel(
+def _invariant_kernel(
     high_ptr: tl.tensor,
     low_ptr: tl.tensor,
     weight_ptr: tl.tensor,
@@ -181,18 +183,9 @@ def _segments_kernel(
         _finish(total, bias_ptr + at % n, residual_ptr + at, out_ptr + at, at < m * n, BIAS, RESIDUAL, ACTIVATION)
 
 
-def _launch(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    eps: float = 0.0,
-    activation: str = "none",
-    scale: Tensor | None = None,
-) -> Tensor:
-    assert weight.dtype == torch.float32 and scale is None and activation != "swiglu"
+def _launch(operands: Operands) -> Tensor:
+    x, (weight, _, _), bias, norm_weight, norm_bias, residual, eps, activation = operands
+    assert weight.dtype == torch.float32 and not operands.gated
     assert (norm_weight is None) == (norm_bias is None)
     m = x.shape[0]
     n, k = weight.shape
@@ -210,7 +203,7 @@ def _launch(
     out = x.new_empty((m, n))
     steps = _cdiv(blocks, _SEGMENTS)
     kind = {"BIAS": bias is not None, "RESIDUAL": residual is not None, "ACTIVATION": activation_code(activation)}
-    wrap_triton(_steady_kernel)[(_PROGRAMS,)](
+    wrap_triton(_invariant_kernel)[(_PROGRAMS,)](
         high, low, weight, *added, parts, out, m, n, k, steps, **kind, OVERLAP=overlaps(x), FEW=_FEW, **_TILE
     )
     add_segments(parts, added[0], added[1], out, _cdiv(blocks, steps), kind)
@@ -243,4 +236,4 @@ def _cdiv(size: int, block: int) -> int:
     return (size + block - 1) // block
 
 
-matmul = triton_op("framekiln::steady_matmul", _launch, mutates_args=())
+matmul = product_op("framekiln::matmul_invariant", _launch)

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms
-from .matvec import normalise
+from .matvec import normalised
+from .operands import Operands
 
 
 @triton.jit
@@ -123,18 +124,8 @@ def _many_rows(
     return out
 
 
-def matmul(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    eps: float = 0.0,
-    activation: str = "none",
-    scale: Tensor | None = None,
-) -> Tensor:
-    if norm_weight is not None:
-        x = normalise(x, norm_weight, norm_bias, eps)
-    x = x.to((weight if scale is None else scale).dtype)
-    return _many_rows(x, weight, bias, scale, residual, activation, norm_weight is not None and residual is None)
+def matmul(operands: Operands) -> Tensor:
+    weight = operands.weight
+    x = normalised(operands).to(weight.dtype)
+    rounded = operands.norm_weight is not None and operands.residual is None
+    return _many_rows(x, weight.values, operands.bias, weight.scale, operands.residual, operands.activation, rounded)

@@ -3,7 +3,7 @@
     y = residual + activation(norm(x) @ weight.T * scale + bias)
 
 `x`, `residual` and `y` are float32 whatever the weights are, so the residual stream neither rounds nor overflows.
-An int8 weight comes with `scale`, one factor a row, in the model's dtype.
+`scale` is an int8 weight's.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .operands import Operands
 
 Product = Callable[[Tensor, Tensor, torch.dtype], Tensor]  # float32 [rows, k], [n, k], model's dtype -> [rows, n]
 
@@ -41,28 +43,20 @@ def linear(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return F.linear(x.to(dtype), weight.to(dtype)).float()
 
 
-def quantise(weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Symmetric int8 with one scale a row, rounded to the nearest step."""
-    scale = (weight.float().abs().amax(1) / 127).clamp(min=torch.finfo(dtype).tiny * 2**-10).to(dtype)
-    return (weight.float() / scale.float()[:, None]).round_().clamp_(-127, 127).to(torch.int8), scale
+def normalised(operands: Operands) -> Tensor:
+    """The product's input, after its norm if it has one."""
+    if operands.norm_weight is None:
+        return operands.x
+    return normalise(operands.x, operands.norm_weight, operands.norm_bias, operands.eps)
 
 
-def matvec(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    eps: float = 0.0,
-    activation: str = "none",
-    scale: Tensor | None = None,
-    *,
-    product: Product = linear,
-) -> Tensor:
+def matvec(operands: Operands, *, product: Product = linear) -> Tensor:
     """[rows, k] -> [rows, n] for a weight [n, k], or [2n, k] with SwiGLU."""
-    if norm_weight is not None:
-        x = normalise(x, norm_weight, norm_bias, eps)
-    y = product(x, weight, weight.dtype) if scale is None else product(x, weight, scale.dtype) * scale
-    y = ACTIVATIONS[activation](y if bias is None else y + bias)
-    return y if residual is None else y + residual
+    weight = operands.weight
+    y = product(normalised(operands), weight.values, weight.dtype)
+    if weight.scale is not None:
+        y = y * weight.scale
+    if operands.bias is not None:
+        y = y + operands.bias
+    y = ACTIVATIONS[operands.activation](y)
+    return y if operands.residual is None else y + operands.residual

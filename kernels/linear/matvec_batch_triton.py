@@ -15,6 +15,7 @@ from torch.library import wrap_triton
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms
 from .matmul_invariant_triton import add_segments
+from .operands import Operands
 
 _BARE = {"BIAS": False, "RESIDUAL": False, "ACTIVATION": activation_code("none")}
 
@@ -161,21 +162,11 @@ def tiling(batch: int, n: int, k: int, *, gated: bool = False) -> Tiling:
     return Tiling(16, 256, 2, 3 if batch > 16 else 6 if k > 4096 else 4, 8)
 
 
-def launch(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_bias: Tensor | None,
-    residual: Tensor | None,
-    eps: float,
-    activation: str,
-    scale: Tensor | None,
-) -> Tensor:
+def launch(operands: Operands) -> Tensor:
+    x, weight, bias, norm_weight, norm_bias, residual, eps, activation = operands
     batch, k = x.shape
-    gated = activation == "swiglu"
-    n = weight.shape[0] // 2 if gated else weight.shape[0]
-    half = (weight if scale is None else scale).dtype
+    n = operands.width
+    half = weight.dtype
     if norm_weight is not None:
         raw = x
         x = torch.empty_like(x, dtype=half)
@@ -191,16 +182,18 @@ def launch(
             BLOCK_K=triton.next_power_of_2(k),
             num_warps=4,
         )
-    tile = tiling(batch, n, k, gated=gated)
+    tile = tiling(batch, n, k, gated=operands.gated)
     sequences = min(tile.sequences, max(16, triton.next_power_of_2(batch)))
     splits = tile.splits
     out = torch.empty((batch, n), dtype=torch.float32 if activation == "none" else half, device=x.device)
     parts = out if splits == 1 else out.new_empty((splits, batch * n), dtype=torch.float32)
-    bias_at, scale_at, residual_at = (weight if tensor is None else tensor for tensor in (bias, scale, residual))
+    bias_at, scale_at, residual_at = (
+        weight.values if term is None else term for term in (bias, weight.scale, residual)
+    )
     ending = {"BIAS": bias is not None, "RESIDUAL": residual is not None, "ACTIVATION": activation_code(activation)}
     wrap_triton(_matmul_kernel)[(triton.cdiv(n, tile.rows) * triton.cdiv(batch, sequences), splits)](
         x,
-        weight,
+        weight.values,
         bias_at,
         scale_at,
         residual_at,
@@ -208,7 +201,7 @@ def launch(
         BATCH=batch,
         N=n,
         K=k,
-        SCALE=scale is not None,
+        SCALE=weight.format == "int8",
         **(ending if splits == 1 else _BARE),
         OVERLAP=overlaps(x),
         LINES=tile.lines,

@@ -1,6 +1,6 @@
 """`matvec.matvec` as a Triton op. One or two rows, or float32, is one kernel whose arithmetic is all float32.
 
-More rows in half precision go to `matmul_triton`.
+More rows in half precision go to `matvec_batch_triton`.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.library import triton_op, wrap_triton
+from torch.library import wrap_triton
 
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
 from . import matvec_batch_triton
+from .custom_op import product_op
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms, to_float
+from .operands import Operands
 
 
 @triton.jit
@@ -200,31 +202,23 @@ def tiling(n: int, k: int, *, gated: bool, centred: bool, paired: bool, quantise
     return Tiling(8, 512, 4) if quantised or (centred and paired) else Tiling(4, 1024, 4 if centred else 2)
 
 
-def _launch(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_bias: Tensor | None = None,
-    residual: Tensor | None = None,
-    eps: float = 0.0,
-    activation: str = "none",
-    scale: Tensor | None = None,
-) -> Tensor:
+def _launch(operands: Operands) -> Tensor:
+    x, weight, bias, norm_weight, norm_bias, residual, eps, activation = operands
     batch, k = x.shape
-    if batch > 2 and (weight if scale is None else scale).dtype != torch.float32:
-        return matvec_batch_triton.launch(x, weight, bias, norm_weight, norm_bias, residual, eps, activation, scale)
-    gated = activation == "swiglu"
+    if batch > 2 and weight.dtype != torch.float32:
+        return matvec_batch_triton.launch(operands)
+    n = operands.width
     paired = batch % 2 == 0
-    n = weight.shape[0] // (1 + gated)
-    groups = batch // (1 + paired)
-    tile = tiling(n, k, gated=gated, centred=norm_bias is not None, paired=paired, quantised=scale is not None)
+    groups = batch // 2 if paired else batch
+    quantised = weight.format == "int8"
+    tile = tiling(n, k, gated=operands.gated, centred=norm_bias is not None, paired=paired, quantised=quantised)
     out = torch.empty((batch, n), dtype=torch.float32, device=x.device)
     # An absent tensor's place is taken by one that the kernel then never reads.
-    optional = [weight if tensor is None else tensor for tensor in (bias, scale, norm_weight, norm_bias, residual)]
+    terms = (bias, weight.scale, norm_weight, norm_bias, residual)
+    optional = [weight.values if tensor is None else tensor for tensor in terms]
     wrap_triton(_matvec_kernel)[(groups * triton.cdiv(n, tile.rows),)](
         x,
-        weight,
+        weight.values,
         *optional,
         out,
         GROUPS=groups,
@@ -233,14 +227,14 @@ def _launch(
         K=k,
         EPS=eps,
         BIAS=bias is not None,
-        SCALE=scale is not None,
+        SCALE=quantised,
         NORM=norm_weight is not None,
         CENTRE=norm_bias is not None,
         RESIDUAL=residual is not None,
         ACTIVATION=activation_code(activation),
         OVERLAP=overlaps(x),
         PTX=x.is_cuda,
-        LANE=min(16 // weight.element_size(), tile.columns // 32),
+        LANE=min(16 // weight.values.element_size(), tile.columns // 32),
         BLOCK_N=tile.rows,
         BLOCK_K=tile.columns,
         num_warps=tile.warps,
@@ -248,4 +242,4 @@ def _launch(
     return out
 
 
-matvec = triton_op("framekiln::matvec", _launch, mutates_args=())
+matvec = product_op("framekiln::matvec", _launch)

@@ -11,8 +11,9 @@ from ..checkpoint import Checkpoint
 from ..draft import Draft, floats
 from ..layers import Size, linear
 from ..programs import MemoryBlock
+from ..stacks import Layer
 from . import qwen3_5
-from .qwen3_5 import Layer, rope_order
+from .qwen3_5 import rope_order
 
 REVISION = "qwen35-text-original-gdn-swa-independent-gqa-memory-v1"
 RELEASED = {
@@ -74,18 +75,18 @@ def _layer(checkpoint: Checkpoint, draft: Draft, config: Config, prefix: str) ->
     size = config.head_dim
     width = config.hidden_size
     memory = config.independent_memory
-    own = f"{prefix}.memory"
-    layer = qwen3_5.attention_layer(checkpoint, draft, prefix, config, config.fixed_memory_swa_window)
+    module = f"{prefix}.memory"
+    layer = qwen3_5.attention_layer(checkpoint, prefix, config)
 
     def take(name: str, *shape: int) -> torch.Tensor:
-        return checkpoint.take(f"{own}.{name}", *shape)
+        return checkpoint.take(f"{module}.{name}", *shape)
 
     # A record is kv(u + down(inner)). That is linear, so kv joins the other products of u, and folds into down.
     q = rope_order(take("q_proj.weight", heads * size, width), config)
     k, v = (take(f"{part}_proj.weight", groups * size, width) for part in "kv")
     kv = torch.cat((rope_order(k, config), v))
     inner = memory.writer_intermediate_size
-    writer = {f"{own}.write_gate_proj": inner, f"{own}.write_up_proj": inner}
+    writer = {f"{module}.write_gate_proj": inner, f"{module}.write_up_proj": inner}
     matrices = {
         "bank_qkv": torch.cat((q, kv, take("admission_down.weight", memory.admission_rank, width))),
         **linear(checkpoint, "bank_up", writer, width, False),
@@ -93,8 +94,8 @@ def _layer(checkpoint: Checkpoint, draft: Draft, config: Config, prefix: str) ->
         "bank_out": take("o_proj.weight", width, heads * size),
     }
     exact = {
-        "bank_norm": checkpoint.take_gain(f"{own}.input_norm.weight", width),
-        **{f"bank_{name}": gain for name, gain in qwen3_5.head_norms(checkpoint, own, config).items()},
+        "bank_norm": checkpoint.take_gain(f"{module}.input_norm.weight", width),
+        **{f"bank_{name}": gain for name, gain in qwen3_5.head_norms(checkpoint, module, config).items()},
         "gate": rope_order(take("read_gate_weight", heads, size).float().T, config).T * size**-0.5,
         "gate_bias": take("read_gate_bias", heads),
         "gate_scale": 2 * take("read_scale", heads).float().tanh(),
@@ -102,6 +103,8 @@ def _layer(checkpoint: Checkpoint, draft: Draft, config: Config, prefix: str) ->
     }
     room = memory.capacity + config.block
     records = TensorSpec(draft.options.dtype, ("slots", groups, room, size))
-    state = {"bank_keys": records, "bank_values": records, "scores": floats("slots", groups, room)}
+    ring = TensorSpec(draft.options.dtype, ("slots", groups, config.fixed_memory_swa_window, size))
+    bank = {"bank_keys": records, "bank_values": records, "scores": floats("slots", groups, room)}
     block = partial(MemoryBlock, capacity=memory.capacity)
-    return Layer(block, layer.matrices | matrices, layer.exact | exact, layer.state | state)
+    state = {"keys": ring, "values": ring, **bank}
+    return Layer({**layer.tensors, **matrices}, block, {**layer.exact, **exact}, state, kv_cache=False, name=layer.name)

@@ -12,7 +12,7 @@ from ..codecs.needs import Needs
 from ..codecs.registry import add_codec
 from ..draft import Draft, floats, ids
 from ..frames import Codebooks, Codes, with_zeros
-from ..programs.masked import Noise, PackedBlock, Redraw, Unmask
+from ..programs.masked import Noise, Redraw, Unmask
 from ..released import HIGGS_CODEC
 from ..stacks import Stack, embedding
 from ..tokenizer_files import add_tokenizer
@@ -66,8 +66,7 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     embed, _ = embedding(draft, "embed", [with_zeros(table, len(table) + 1) for table in (text, *audio)], draft.dtype)
     del text
     stack = llama.stack(checkpoint, draft, "llm", "backbone", language, context)
-    draft.state.clear()  # every row changes at every step, so there is nothing to cache
-    draft.routines["masked.pass"] = [embed, *(_block(draft, stack, i) for i in range(language.num_hidden_layers))]
+    draft.routines["masked.pass"] = [embed, *stack.packed(_ROWS["count"], Dimension(typical=18, most=MOST_ROWS + 2))]
     heads = draft.add_weights("code", {"head": checkpoint.take("audio_heads.weight", count * size, width)}, draft.dtype)
     _add_selection(draft, stack, heads, count, size)
     checkpoint.finish("codebook_layer_offsets", r".*\.rotary_emb\.inv_freq")
@@ -99,20 +98,6 @@ def _markers(checkpoint: Checkpoint, vocabulary: int) -> dict[str, int]:
     if missing:
         raise Error(f"tokenizer.json in {checkpoint.name} lacks <|{missing[0]}|>. Use the model's own tokenizer.")
     return {name: found[f"<|{name}|>"] for name in _MARKERS}
-
-
-def _block(draft: Draft, stack: Stack, index: int) -> Call:
-    shape = stack.shape
-    scope = f"backbone.{index}."
-    weights = {name.removeprefix(scope): name for name in draft.weights if name.startswith(scope)}
-    inputs = {"x": floats("count", shape.width), "sequences": ids("count"), "starts": ids("bounds")}
-    return draft.call(
-        "backbone.packed",
-        PackedBlock(shape.activation, shape.eps, shape.kv_heads),
-        inputs,
-        weights | {"frequencies": "backbone.frequencies"},
-        dimensions=_ROWS | {"bounds": Dimension(typical=18, most=MOST_ROWS + 2)},
-    )
 
 
 def _add_selection(draft: Draft, stack: Stack, heads: dict[str, str], count: int, size: int) -> None:

@@ -1,7 +1,7 @@
 """Qwen3.5's text model: gated delta-net layers, with gated attention in every fourth."""
 
-from collections.abc import Callable, Iterable
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
 import msgspec
 import torch
@@ -9,13 +9,13 @@ from msgspec import structs
 from torch import Tensor
 
 from ...artifacts.errors import Error
-from ...artifacts.manifest import BATCH, Count, Dimension, Index, Plan, Prompt, Rows, TensorSpec
+from ...artifacts.manifest import Count, Index, Plan, Prompt, Rows, TensorSpec
 from .. import text
 from ..checkpoint import Checkpoint
-from ..draft import SLOTS, Draft, floats, ids
+from ..draft import Draft
 from ..layers import Depth, Positive, Shape, Size, linear, rope_frequencies, swiglu
-from ..programs import DeltaBlock, GatedBlock, HybridBlock
-from ..stacks import embedding
+from ..programs import DeltaBlock, GatedBlock
+from ..stacks import Layer, Stack, embedding
 from ..tokenizer_files import add_tokenizer, chat_template
 
 TURNS = (
@@ -111,14 +111,6 @@ class _Multimodal(msgspec.Struct):
     tie_word_embeddings: bool | None = None
 
 
-class Layer(NamedTuple):
-    block: Callable[..., HybridBlock]  # given an activation, eps and whether it is a step
-    matrices: dict[str, Tensor]
-    exact: dict[str, Tensor]  # small, and kept in float32: in half precision, 1 + w would lose most of w
-    state: dict[str, TensorSpec]
-    grows: bool = False  # whether it has a cache of the whole context
-
-
 def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     if "text_config" in checkpoint.config:
         whole = checkpoint.read_config(_Multimodal)
@@ -129,7 +121,7 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     context = draft.options.context_within(config.max_position_embeddings, 4096)
 
     def attention(prefix: str) -> Layer:
-        return attention_layer(checkpoint, draft, prefix, config, context)._replace(grows=True)
+        return attention_layer(checkpoint, prefix, config)
 
     return hybrid_model(checkpoint, draft, "qwen3_5", config, context, attention)
 
@@ -155,7 +147,8 @@ def hybrid_model(
     prompt = Prompt("chat", tokenizer, file, {}, file and (template or given or _TEMPLATE), special)
     limit, stops = _vocabulary(checkpoint, size)
     defaults = text.generation_defaults(checkpoint, config, _SAMPLING, stops)
-    defaults |= {"max_tokens": context} if stops else {}  # thinking takes thousands
+    if stops:
+        defaults["max_tokens"] = context  # thinking takes thousands
 
     table_name = checkpoint.first_of("model.language_model.embed_tokens.weight", "model.embed_tokens.weight")
     prefix = table_name.removesuffix(".embed_tokens.weight")
@@ -166,11 +159,14 @@ def hybrid_model(
         else _delta_layer(checkpoint, draft, f"{prefix}.layers.{index}", config)
         for index in range(config.num_hidden_layers)
     )
-    draft.routines["prefill"] = [embed]
-    draft.routines["backbone"] = [embed]
-    _add_layers(draft, config, context, layers)
-    norm = draft.add_weights("backbone", {"norm": checkpoint.take_gain(f"{prefix}.norm.weight", width)})
-    weights: dict[str, str | Rows] = {"head": table, **norm}
+    norm = {"norm": checkpoint.take_gain(f"{prefix}.norm.weight", width)}
+    rope = _frequencies(config)
+    stack = Stack(
+        draft, "backbone", config.shape, layers, norm, rope, context, most_rows=_MOST_ROWS, norm_dtype=torch.float32
+    )
+    draft.routines["prefill"] = [embed, *stack.prefill()]
+    draft.routines["backbone"] = [embed, *stack.step()]
+    weights: dict[str, str | Rows] = {"head": table, **stack.norm}
     decoder = text.token_decoder(checkpoint, draft, config, config.shape, context, weights, limit=limit, ranks=True)
     draft.unused = [name for name in checkpoint.untaken() if name.startswith(_SKIPPED)]
     checkpoint.finish(*(f"{start}.*" for start in _SKIPPED))
@@ -234,36 +230,15 @@ def _vocabulary(checkpoint: Checkpoint, size: int) -> tuple[int, list[int]]:
     return min(size, 1 + max(*known.values(), *more)), [known[name] for name in _STOPS]
 
 
-def _add_layers(draft: Draft, config: Config, context: int, layers: Iterable[Layer]) -> None:
+def _frequencies(config: Config) -> Tensor:
+    """RoPE's frequencies, with zeros for the part of a head that it does not turn."""
     frequencies = torch.zeros(config.head_dim // 2)
     frequencies[: config.rotated // 2] = rope_frequencies(config.rope.rope_theta or config.rope_theta, config.rotated)
-    rope = draft.add_weights("backbone", {"frequencies": frequencies})
-    counts = {"count": Dimension(256, _MOST_ROWS)}
-    for index, layer in enumerate(layers):
-        scope = f"backbone.{index}"
-        weights = draft.add_layer(scope, layer.matrices) | draft.add_weights(scope, layer.exact, torch.float32)
-        weights |= rope if "keys" in layer.state else {}
-        state = {name: f"{scope}.{name}" for name in layer.state}
-        draft.state |= {state[name]: spec for name, spec in layer.state.items()}
-        for routine, rows, sequences in (("prefill", "count", 1), ("backbone", BATCH, BATCH)):
-            inputs = {"x": floats(rows, config.hidden_size), "slots": ids(sequences), "positions": ids(sequences)}
-            dimensions = ({} if rows == BATCH else counts) | SLOTS
-            if layer.grows:
-                inputs["span"] = TensorSpec("uint8", ("span",))
-                dimensions["span"] = Dimension(320, context)
-                dimensions |= {name: _within(size, context) for name, size in dimensions.items() if name not in SLOTS}
-            block = layer.block("swiglu", config.rms_norm_eps, rows == BATCH)
-            name = f"{'attention' if 'keys' in layer.state else 'delta'}.{'step' if block.step else 'prefill'}"
-            draft.routines[routine].append(draft.call(name, block, inputs, weights, state=state, dimensions=dimensions))
-
-
-def _within(dimension: Dimension, context: int) -> Dimension:
-    """Kernels are tuned by running them at the typical size, which must therefore fit the cache."""
-    return Dimension(max(2, min(dimension.typical, context - 1)), min(dimension.most, context))
+    return frequencies
 
 
 def _shared_parts(checkpoint: Checkpoint, prefix: str, config: Config) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The MLP, and the norms before it and before the mixer."""
+    """The MLP, and the norms before it and before the mixer, which stay float32: halves would lose most of w in 1 + w."""
     width = config.hidden_size
     norms = {"norm1": "input_layernorm", "norm2": "post_attention_layernorm"}
     gains = {name: checkpoint.take_gain(f"{prefix}.{stored}.weight", width) for name, stored in norms.items()}
@@ -276,23 +251,25 @@ def _delta_layer(checkpoint: Checkpoint, draft: Draft, prefix: str, config: Conf
     value_size = config.linear_value_head_dim
     width = config.hidden_size
     taps = config.linear_conv_kernel_dim
-    own = f"{prefix}.linear_attn"
+    mixer = f"{prefix}.linear_attn"
     channels = 2 * config.linear_num_key_heads * key_size + heads * value_size
     parts = {"qkv": channels, "z": heads * value_size, "a": heads, "b": heads}
     matrices, exact = _shared_parts(checkpoint, prefix, config)
-    matrices |= linear(checkpoint, "qkv", {f"{own}.in_proj_{part}": rows for part, rows in parts.items()}, width, False)
-    matrices |= linear(checkpoint, "out", {f"{own}.out_proj": width}, heads * value_size, False)
+    matrices |= linear(
+        checkpoint, "qkv", {f"{mixer}.in_proj_{part}": rows for part, rows in parts.items()}, width, False
+    )
+    matrices |= linear(checkpoint, "out", {f"{mixer}.out_proj": width}, heads * value_size, False)
     exact |= {
-        "taps": checkpoint.take(f"{own}.conv1d.weight", channels, 1, taps)[:, 0].T,
-        "rate": checkpoint.take(f"{own}.A_log", heads).float().exp(),
-        "rate_bias": checkpoint.take(f"{own}.dt_bias", heads),
-        "out_norm": checkpoint.take(f"{own}.norm.weight", value_size),  # the one gain that is stored as it is used
+        "taps": checkpoint.take(f"{mixer}.conv1d.weight", channels, 1, taps)[:, 0].T,
+        "rate": checkpoint.take(f"{mixer}.A_log", heads).float().exp(),
+        "rate_bias": checkpoint.take(f"{mixer}.dt_bias", heads),
+        "out_norm": checkpoint.take(f"{mixer}.norm.weight", value_size),  # the one gain that is stored as it is used
     }
     state = {
         "recent": TensorSpec(draft.options.dtype, ("slots", 1, taps, channels)),
         "state": TensorSpec(draft.options.state_dtype or "float32", ("slots", heads, key_size, value_size)),
     }
-    return Layer(DeltaBlock, matrices, exact, state)
+    return Layer(matrices, DeltaBlock, exact, state, kv_cache=False, rotary=False, name="delta")
 
 
 def rope_order(tensor: Tensor, config: Config) -> Tensor:
@@ -310,16 +287,15 @@ def head_norms(checkpoint: Checkpoint, prefix: str, config: Config) -> dict[str,
     }
 
 
-def attention_layer(checkpoint: Checkpoint, draft: Draft, prefix: str, config: Config, capacity: int) -> Layer:
+def attention_layer(checkpoint: Checkpoint, prefix: str, config: Config) -> Layer:
     heads = config.num_attention_heads
     groups = config.num_key_value_heads
     size = config.head_dim
     width = config.hidden_size
-    own = f"{prefix}.self_attn"
-    q, gate = checkpoint.take(f"{own}.q_proj.weight", 2 * heads * size, width).view(heads, 2, size, width).unbind(1)
-    k, v = (checkpoint.take(f"{own}.{part}_proj.weight", groups * size, width) for part in "kv")
+    mixer = f"{prefix}.self_attn"
+    q, gate = checkpoint.take(f"{mixer}.q_proj.weight", 2 * heads * size, width).view(heads, 2, size, width).unbind(1)
+    k, v = (checkpoint.take(f"{mixer}.{part}_proj.weight", groups * size, width) for part in "kv")
     matrices, exact = _shared_parts(checkpoint, prefix, config)
     matrices["qkv"] = torch.cat((rope_order(q.flatten(0, 1), config), rope_order(k, config), v, gate.flatten(0, 1)))
-    matrices |= linear(checkpoint, "out", {f"{own}.o_proj": width}, heads * size, False)
-    cache = TensorSpec(draft.options.dtype, ("slots", groups, capacity, size))
-    return Layer(GatedBlock, matrices, exact | head_norms(checkpoint, own, config), {"keys": cache, "values": cache})
+    matrices |= linear(checkpoint, "out", {f"{mixer}.o_proj": width}, heads * size, False)
+    return Layer(matrices, GatedBlock, exact | head_norms(checkpoint, mixer, config), name="attention")

@@ -3,10 +3,12 @@
 Activations are float32 [rows, width]. A tensor that a model lacks (a bias, a q/k norm) is simply not an input.
 """
 
+from ...kernels.linear.matvec import normalise
 from .base import Definition, Tensors, apply
 from .codec import Project, Quantize, WindowBlock
 from .hybrid import DeltaBlock, GatedBlock, HybridBlock, MemoryBlock
-from .kinds import KINDS, definition_of, example_inputs, function, ops_used
+from .kinds import KINDS, definition_of, example_inputs, function, kind_of
+from .tracing import trace
 from .transformer import Adapter, Block, Embed, Head, Norm, StepBlock
 
 __all__ = [
@@ -30,5 +32,7 @@ __all__ = [
     "definition_of",
     "example_inputs",
     "function",
-    "ops_used",
+    "kind_of",
+    "normalise",
+    "trace",
 ]

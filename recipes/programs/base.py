@@ -1,32 +1,48 @@
 """What every program is made of."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor
 
-from ...kernels.ops import Ops
+from ...artifacts.manifest import StateKind
+from ...kernels.linear.operands import Operands, Weight
+from ...kernels.ops import Matmul, Ops
 
 Tensors = Mapping[str, Tensor]
 
 
-def apply(op: Callable[..., Tensor], t: Tensors, matrix: str, x: Tensor, norm: str = "", **rest: object) -> Tensor:
-    """`op` with the matrix and the norm of these names, and whichever biases and int8 scales they have."""
-    parts = (t.get(f"{matrix}_bias"), t.get(norm), t.get(f"{norm}_bias"))
-    return op(x, t[matrix], *parts, scale=t.get(f"{matrix}_scale"), **rest)
+def apply(
+    op: Matmul,
+    t: Tensors,
+    matrix: str,
+    x: Tensor,
+    norm: str = "",
+    *,
+    residual: Tensor | None = None,
+    eps: float = 0.0,
+    activation: str = "none",
+) -> Tensor:
+    """Multiply `x` by the matrix of this name, after the norm of that name, with whichever biases they have."""
+    norm_terms = (t.get(norm), t.get(f"{norm}_bias"))
+    return op(Operands(x, Weight.named(t, matrix), t.get(f"{matrix}_bias"), *norm_terms, residual, eps, activation))
 
 
 @dataclass(frozen=True)
 class Definition:
-    """A subclass's fields are its constants, and are recorded in the manifest and in the artifact's key."""
+    """A pure function of named tensors, to be compiled. A subclass's fields are its constants, kept in the manifest."""
 
-    writes: ClassVar[tuple[str, ...]] = ()
+    writes: ClassVar[tuple[str, ...]] = ()  # the inputs that it changes in place
     tuned: ClassVar[bool] = True  # whether trying several forms of each generated kernel is worth the build's time
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return ("x",)
+
+    def state_kind(self, name: str, inputs: Collection[str]) -> StateKind | None:
+        """How it fills the state `name` of its `writes`. None leaves that to the recipe."""
+        return None
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         raise NotImplementedError

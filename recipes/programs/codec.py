@@ -1,6 +1,6 @@
 """The codecs' programs. They are float32 throughout."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import ClassVar, Literal
@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...artifacts.manifest import StateKind
 from ...kernels.convolution import gather_taps, pad_end
-from ...kernels.ops import Ops
+from ...kernels.linear.operands import Operands, Weight
+from ...kernels.ops import Matmul, Ops
 from .base import Definition, Tensors
 from .transformer import Block
 
@@ -23,7 +25,7 @@ DILATIONS = (1, 3, 9)  # of the residual units in each stage of the DAC decoder
 class WindowBlock(Block):
     """The block of a codec stage. `positions` counts frames; `clock` is the stage's tokens a frame, and its window."""
 
-    def product(self, ops: Ops) -> Callable[..., Tensor]:
+    def product(self, ops: Ops) -> Matmul:
         return ops.matmul_invariant
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
@@ -36,7 +38,7 @@ class Project(Definition):
     """A float32 affine map."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        return (ops.matmul_invariant(t["x"], t["weight"], t["bias"]),)
+        return (ops.matmul_invariant(Operands(t["x"], Weight(t["weight"]), t["bias"])),)
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class QuantizeNearest(Definition):
         return ("code", "x")
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        code = ops.matmul_invariant(t["x"], t["table"], t["offset"]).argmax(-1)
+        code = ops.matmul_invariant(Operands(t["x"], Weight(t["table"]), t["offset"])).argmax(-1)
         return code, t["x"] - t["table"].index_select(0, code)
 
 
@@ -80,6 +82,9 @@ class GatherTaps(Definition):
     activation: Activation
     writes: ClassVar[tuple[str, ...]] = ("ring",)
     tuned: ClassVar[bool] = False  # one program serves sizes that are far apart
+
+    def state_kind(self, name: str, inputs: Collection[str]) -> StateKind | None:
+        return "ring"
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         x = _ACTIVATIONS[self.activation](t["x"])
@@ -96,8 +101,9 @@ class ResidualUnit(GatherTaps):
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         (taps,) = super().__call__(ops, t)
-        inner = _ACTIVATIONS[self.activation](ops.matmul_invariant(taps, t["wide"].flatten(1), t["wide_bias"]))
-        return (ops.matmul_invariant(inner, t["pointwise"], t["pointwise_bias"], residual=t["x"]),)
+        wide = ops.matmul_invariant(Operands(taps, Weight(t["wide"].flatten(1)), t["wide_bias"]))
+        inner = _ACTIVATIONS[self.activation](wide)
+        return (ops.matmul_invariant(Operands(inner, Weight(t["pointwise"]), t["pointwise_bias"], residual=t["x"])),)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
 """The blocks of models that mix recurrence and attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
 
+from ...artifacts.manifest import StateKind
 from ...kernels.attention.gated import attend_gated
 from ...kernels.attention.memory import recall
-from ...kernels.ops import Ops
+from ...kernels.ops import Matmul, Ops
 from .base import Tensors, apply
 from .transformer import Block
 
@@ -21,7 +22,7 @@ class HybridBlock(Block):
     step: bool
     tuned: ClassVar[bool] = False  # a step is all our own kernels, and prefill has dozens of small ones
 
-    def product(self, ops: Ops) -> Callable[..., Tensor]:
+    def product(self, ops: Ops) -> Matmul:
         return ops.matvec if self.step else ops.matmul
 
 
@@ -30,6 +31,9 @@ class DeltaBlock(HybridBlock):
     """The gated delta rule in attention's place."""
 
     writes: ClassVar[tuple[str, ...]] = ("recent", "state")
+
+    def state_kind(self, name: str, inputs: Collection[str]) -> StateKind | None:
+        return "ring" if name == "recent" else "recurrent"
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
         names = ("recent", "state", "slots", "positions", "taps", "rate", "rate_bias", "out_norm")

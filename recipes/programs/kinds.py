@@ -1,13 +1,17 @@
-"""From a program's record in the manifest to the function that it stands for."""
+"""From a program's record in the manifest to the function that it stands for.
 
+A program's kind is `MODULE:CLASS`. The built-in definitions go by their bare names, wherever their code lies.
+"""
+
+import pkgutil
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
+from ...artifacts.errors import Error
 from ...artifacts.manifest import BATCH, Program
-from ...kernels.ops import DEFINITIONS, Ops
+from ...kernels.ops import Ops
 from . import codec, hybrid, masked, transformer
 from .base import Definition
 
@@ -19,8 +23,44 @@ KINDS: dict[str, type[Definition]] = {
 }
 
 
+def kind_of(definition: Definition) -> str:
+    """The name under which a manifest records a definition, and a compile process finds it again."""
+    kind = type(definition)
+    if KINDS.get(kind.__name__) is kind:
+        return kind.__name__
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    if kind.__module__ == "__main__" or "<locals>" in name or resolve(name) is not kind:
+        raise Error(f"The compiler cannot import {name}. Define it at the top level of an installed module.")
+    return name
+
+
+def resolve(kind: str) -> type[Definition]:
+    """The class that a kind names. Unless it is built in, this imports its module."""
+    if ":" not in kind:
+        if kind not in KINDS:
+            raise Error(f"This release has no program of the kind {kind!r}. Upgrade framekiln.")
+        return KINDS[kind]
+    try:
+        found = pkgutil.resolve_name(kind)
+    except Exception as error:  # importing another package can fail in any way
+        raise Error(
+            f"Cannot load {kind}, which defines one of this model's programs: {error!r}. Install the package that "
+            "the bundle was built with. Running the bundle does not need it."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Definition)):
+        raise Error(f"{kind} is not a program's Definition. Install the package that the bundle was built with.")
+    return found
+
+
 def definition_of(program: Program) -> Definition:
-    return KINDS[program.kind](**program.config)
+    kind = resolve(program.kind)
+    try:
+        return kind(**program.config)
+    except TypeError as error:
+        raise Error(
+            f"{program.kind} does not take the constants {program.config}. "
+            "Install the release of its package that the bundle was built with."
+        ) from error
 
 
 def function(program: Program, ops: Ops) -> Callable[[Sequence[Tensor]], tuple[Tensor, ...]]:
@@ -37,16 +77,3 @@ def example_inputs(program: Program, batch: int | None, device: torch.device) ->
         shape = [sizes[size] if isinstance(size, str) else size for size in spec.shape]
         examples.append(torch.zeros(shape, dtype=getattr(torch, spec.dtype), device=device))
     return examples
-
-
-def ops_used(program: Program) -> set[str]:
-    """The names of the operators that a program calls, found by running it on tensors that have only shapes."""
-    used: set[str] = set()
-
-    def call(name: str, *arguments: object, **options: object) -> object:
-        used.add(name)
-        return getattr(DEFINITIONS, name)(*arguments, **options)
-
-    recording = Ops._make(partial(call, name) for name in Ops._fields)
-    function(program, recording)(example_inputs(program, None, torch.device("meta")))
-    return used

@@ -1,6 +1,5 @@
 """The programs of a model that fills in masked frames."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.linear.matvec import normalise
-from ...kernels.ops import Ops
+from ...kernels.ops import Matmul, Ops
 from ...kernels.sampling import unmasking
 from .base import Definition, Tensors
 from .transformer import Block
@@ -21,7 +20,7 @@ class PackedBlock(Block):
     kv_heads: int
     writes: ClassVar[tuple[str, ...]] = ()
 
-    def product(self, ops: Ops) -> Callable[..., Tensor]:
+    def product(self, ops: Ops) -> Matmul:
         return ops.matmul_packed
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:

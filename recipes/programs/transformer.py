@@ -1,13 +1,14 @@
 """A decoder's programs: embedding, transformer blocks, norms, adapters and heads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import Tensor
 
+from ...artifacts.manifest import StateKind
 from ...kernels.linear.matvec import normalise
-from ...kernels.ops import Ops
+from ...kernels.ops import Matmul, Ops
 from .base import Definition, Tensors, apply
 
 
@@ -30,6 +31,11 @@ class Block(Definition):
     eps: float
     writes: ClassVar[tuple[str, ...]] = ("keys", "values")
 
+    def state_kind(self, name: str, inputs: Collection[str]) -> StateKind | None:
+        if name not in ("keys", "values"):
+            return None
+        return "growing" if "span" in inputs else "ring"
+
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         product = self.product(ops)
         x = t["x"]
@@ -38,7 +44,7 @@ class Block(Definition):
         inner = apply(product, t, "up", x, "norm2", eps=self.eps, activation=self.activation)
         return (apply(product, t, "down", inner, residual=x),)
 
-    def product(self, ops: Ops) -> Callable[..., Tensor]:
+    def product(self, ops: Ops) -> Matmul:
         return ops.matmul
 
     def shortcut(self, ops: Ops, t: Tensors) -> Tensor:
@@ -58,7 +64,7 @@ class Block(Definition):
 class StepBlock(Block):
     """The block for one new row of each sequence."""
 
-    def product(self, ops: Ops) -> Callable[..., Tensor]:
+    def product(self, ops: Ops) -> Matmul:
         return ops.matvec
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:

@@ -40,7 +40,12 @@ def test_a_stored_version_1_manifest_opens_whole(run):
     bundle = Bundle.open(STORED)
     bundle.check_intact()
     del document["checksum"]
-    assert json.loads(msgspec.json.encode(bundle.manifest)) == document
+    read = json.loads(msgspec.json.encode(bundle.manifest))
+    for spec in read["plan"]["state"].values():  # what format 2 adds, and what it keeps elsewhere
+        del spec["kind"]
+    for artifact in read["builds"][0]["artifacts"]:
+        read["builds"][0]["toolchains"][artifact["backend"]]["sources"] = artifact.pop("sources")
+    assert read == document
     (build,), plan = bundle.manifest.builds, bundle.manifest.plan
     assert (plan.family, build.batches, build.sampling[-1]) == ("moss-tts-nano", (1, 3), {})
     assert all(artifact_key(facts_of(plan, build, artifact)) == artifact.key for artifact in build.artifacts)
@@ -110,6 +115,33 @@ def test_every_wrong_field_is_refused(cpu_bundle, tmp_path, no_native_code):
             (bundle / "manifest.json").write_text(json.dumps(document))
             with pytest.raises(framekiln.Error):
                 framekiln.load(bundle)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m: m.update(signature="x"),
+        lambda m: m["plan"]["programs"]["embed"].update(streams=2),
+        lambda m: m["plan"].update(quantize="fp8"),
+    ],
+)
+def test_what_a_later_release_wrote_asks_for_an_upgrade(tmp_path, edit):
+    document = json.loads((STORED / "manifest.json").read_text())
+    edit(document)
+    (tmp_path / "manifest.json").write_text(json.dumps(document))
+    with pytest.raises(framekiln.Error, match="is damaged"):  # since the checksum no longer holds
+        framekiln.inspect(tmp_path)
+    del document["checksum"]
+    write_manifest(tmp_path, document)
+    with pytest.raises(framekiln.Error, match="Upgrade framekiln") as refusal:
+        framekiln.inspect(tmp_path)
+    assert "damaged" not in str(refusal.value)
+
+
+def test_the_state_of_format_1_gets_its_kinds():
+    state = Bundle.open(STORED).manifest.plan.state
+    kinds = {(name.partition(".")[0], spec.kind) for name, spec in state.items()}
+    assert kinds == {("backbone", "growing"), ("local", "growing"), ("codec", "ring")}
 
 
 def test_text_that_is_not_unicode_is_refused(tmp_path):

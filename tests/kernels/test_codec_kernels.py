@@ -8,6 +8,7 @@ from support import assert_within
 
 from framekiln.kernels.attention import causal
 from framekiln.kernels.linear import matvec
+from framekiln.kernels.linear.operands import Operands, Weight
 
 pytest.importorskip("triton")
 from framekiln.kernels.attention import window_triton
@@ -43,18 +44,23 @@ def random(*shape):
 )
 def test_matmul(rows, n, k, norm, rest, activation):
     norms, bias = (random(k), random(k)) if norm else (None, None), random(n) if rest else None
-    arguments = (random(rows, k), random(n, k) / k**0.5, bias, *norms, random(rows, n) if rest else None, 1e-5)
-    wanted = matvec.matvec(*arguments, activation, product=lambda x, w, _: (x.double() @ w.double().T).float())
-    assert_within(matmul_invariant_triton.matmul(*arguments, activation), wanted, 1e-5)
+    x = random(rows, k)
+    weight = Weight(random(n, k) / k**0.5)
+    operands = Operands(x, weight, bias, *norms, random(rows, n) if rest else None, 1e-5, activation)
+    wanted = matvec.matvec(operands, product=lambda x, w, _: (x.double() @ w.double().T).float())
+    assert_within(matmul_invariant_triton.matmul(operands), wanted, 1e-5)
 
 
 @pytest.mark.gpu
 def test_a_row_is_exact_and_the_same_among_any_number_of_others():
     x, weight = random(2048, 3072), random(768, 3072) / 3072**0.5
-    assert_within(matmul_invariant_triton.matmul(x, weight), (x.double() @ weight.double().T).float(), 1e-5)
-    whole = matmul_invariant_triton.matmul(x, weight, activation="gelu")
+    assert_within(
+        matmul_invariant_triton.matmul(Operands(x, Weight(weight))), (x.double() @ weight.double().T).float(), 1e-5
+    )
+    whole = matmul_invariant_triton.matmul(Operands(x, Weight(weight), activation="gelu"))
     for rows in (1, 2, 16, 40, 100, 300, 1000):
-        assert torch.equal(matmul_invariant_triton.matmul(x[-rows:], weight, activation="gelu"), whole[-rows:])
+        some = Operands(x[-rows:], Weight(weight), activation="gelu")
+        assert torch.equal(matmul_invariant_triton.matmul(some), whole[-rows:])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from support import NANO_CASES, NANO_DATA, assert_within, controls_for, name_of
 from framekiln.artifacts import controls as layout
 from framekiln.kernels.attention import causal
 from framekiln.kernels.linear import matvec
+from framekiln.kernels.linear.operands import Operands, Weight, quantise
 from framekiln.kernels.sampling import sampler
 
 pytest.importorskip("triton")
@@ -65,10 +66,9 @@ def random(*shape, dtype=torch.float32, scale=1.0):
 )
 def test_matvec(rows, n, k, norm, bias, residual, activation, dtype, quantised):
     stored = 2 * n if activation == "swiglu" else n
-    weight, scale = random(stored, k, dtype=dtype, scale=k**-0.5), None
-    if quantised:
-        weight, scale = matvec.quantise(weight, dtype)
-    arguments = (
+    values = random(stored, k, dtype=dtype, scale=k**-0.5)
+    weight = quantise(values, dtype) if quantised else Weight(values)
+    operands = Operands(
         random(rows, k) + 0.5,
         weight,
         random(stored, dtype=dtype) if bias else None,
@@ -77,10 +77,9 @@ def test_matvec(rows, n, k, norm, bias, residual, activation, dtype, quantised):
         random(rows, n) if residual else None,
         1e-5,
         activation,
-        scale,
     )
-    wanted = matvec.matvec(*arguments, product=lambda x, weight, _: (x.double() @ weight.double().T).float())
-    found = matvec_triton.matvec(*arguments).float()
+    wanted = matvec.matvec(operands, product=lambda x, weight, _: (x.double() @ weight.double().T).float())
+    found = matvec_triton.matvec(operands).float()
     if rows > 2 and dtype != torch.float32:  # the input rounds to 11 bits, and so may the output
         torch.testing.assert_close(found, wanted, atol=5e-3, rtol=1e-3)
     else:
@@ -89,7 +88,7 @@ def test_matvec(rows, n, k, norm, bias, residual, activation, dtype, quantised):
 
 def test_quantising_rounds_to_the_nearest_step():
     weight = torch.cat((torch.randn(7, 50), torch.zeros(1, 50))) * torch.logspace(-3, 1, 8)[:, None]
-    steps, scale = matvec.quantise(weight, torch.float32)
+    steps, _, scale = quantise(weight, torch.float32)
     assert ((steps * scale[:, None] - weight).abs() <= 0.5001 * scale[:, None]).all()
     assert steps.abs().amax(1).tolist() == [127] * 7 + [0]
 

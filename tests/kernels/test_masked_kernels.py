@@ -6,6 +6,7 @@ import torch
 from framekiln.artifacts.controls import NOT_FINITE
 from framekiln.kernels.attention import packed
 from framekiln.kernels.linear import matvec
+from framekiln.kernels.linear.operands import Operands, Weight, quantise
 from framekiln.kernels.sampling import unmasking
 
 pytest.importorskip("triton")
@@ -43,16 +44,15 @@ def assert_close(found, wanted, dtype):
 )
 def test_the_product_of_many_rows(rows, n, k, activation, parts, dtype):
     x, outputs = torch.randn(rows, k, device=DEVICE), n * (1 + (activation == "swiglu"))
-    weight, scale = (torch.randn(outputs, k, device=DEVICE) * k**-0.5).to(dtype), None
-    if "int8" in parts:
-        weight, scale = matvec.quantise(weight, dtype)
+    values = (torch.randn(outputs, k, device=DEVICE) * k**-0.5).to(dtype)
+    weight = quantise(values, dtype) if "int8" in parts else Weight(values)
     bias, norm = (
         torch.randn(size, device=DEVICE).to(dtype) if name in parts else None
         for name, size in (("bias", outputs), ("norm", k))
     )
     residual = torch.randn(rows, n, device=DEVICE) if "residual" in parts else None
-    found = matmul_packed_triton.matmul(x, weight, bias, norm, None, residual, 1e-6, activation, scale)
-    assert_close(found, matvec.matvec(x, weight, bias, norm, None, residual, 1e-6, activation, scale), dtype)
+    operands = Operands(x, weight, bias, norm, None, residual, 1e-6, activation)
+    assert_close(matmul_packed_triton.matmul(operands), matvec.matvec(operands), dtype)
 
 
 def attention_arguments(lengths, heads, groups, size, dtype):

@@ -1,12 +1,16 @@
 """Another package's recipe: the manual's example, installed as the manual says."""
 
+import re
+import sys
 import tomllib
 
 import pytest
-from support import documented
+from support import DOCS, documented
 from support.text_models import QUESTIONS, Reference, write_checkpoint
 
 import framekiln
+from framekiln.aot.matrix import dry_run
+from framekiln.aot.order import Order
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 
@@ -23,6 +27,7 @@ def install(tmp_path, monkeypatch):
         lines = [f"[{group}]\n{name} = {value}\n" for group, own in points.items() for name, value in own.items()]
         (about / "entry_points.txt").write_text("".join(lines))
         monkeypatch.syspath_prepend(about.parent)
+        sys.modules.pop(module, None)
 
     return install
 
@@ -38,6 +43,35 @@ def test_the_documented_recipe(install, tmp_path):
     reference = Reference(checkpoint)
     wanted = reference.greedy(reference.prompt(QUESTIONS[0]), 32).tolist()
     assert model.generate(QUESTIONS[0], max_tokens=32, stop_ids=[]).tokens.tolist() == wanted
+
+
+def test_a_recipe_brings_a_program_named_like_a_built_in(install, tmp_path):
+    source = re.findall(r"```python\n(.*?)```", (DOCS / "recipes.md").read_text(), re.DOTALL)[1]
+    source = source.replace("PostNormBlock", "StepBlock")
+    install("framekiln_olmo2", source, {"framekiln.recipes": {"olmo2": "framekiln_olmo2:recipe"}})
+    checkpoint = write_checkpoint(tmp_path / "olmo2", "olmo2", pad_token_id=None)
+    options = {"device": "cpu", "backend": "onnx"}
+
+    def keys():
+        return {item.artifact: item.key for item in dry_run([Order.check(checkpoint, tmp_path / "none", **options)])}
+
+    bundle = framekiln.build(checkpoint, tmp_path / "bundle", **options)
+    before = keys()
+    module = tmp_path / "site" / "framekiln_olmo2.py"
+    module.write_text(source.replace("x = x + norm", "x = x - norm"))
+    assert {name for name, _ in keys().items() - before.items()} == {"backbone.prefill", "backbone.step (batch 1)"}
+
+    module.unlink()
+    del sys.modules["framekiln_olmo2"]
+    model = framekiln.load(bundle)
+    kinds = {program.kind for program in model.manifest.plan.programs.values()}
+    assert kinds == {"Embed", "Head", "framekiln_olmo2:StepBlock"}
+    reference = Reference(checkpoint)
+    wanted = reference.greedy(reference.prompt(QUESTIONS[0]), 32).tolist()
+    assert model.generate(QUESTIONS[0], max_tokens=32, stop_ids=[]).tokens.tolist() == wanted
+    assert all(check.passed for check in framekiln.verify(bundle))
+    with pytest.raises(framekiln.Error, match=r"Cannot load framekiln_olmo2:StepBlock.*Install"):
+        framekiln.build(bundle, tmp_path / "wider", batch=2, **options)
 
 
 @pytest.mark.parametrize(
