@@ -28,7 +28,7 @@ def module_command(module: str) -> tuple[list[str], dict[str, str]]:
     """The command and environment that run one of this package's modules with the caller's import path."""
     entries = [entry for entry in sys.path if entry]
     if "" in sys.path:  # the caller may have found a recipe's module there; last, so that it shadows nothing
-        entries.append(os.getcwd())
+        entries.append(str(Path.cwd()))
     path = os.pathsep.join(entries)
     return [sys.executable, "-P", "-m", f"framekiln.{module}"], os.environ | {"PYTHONPATH": path}
 

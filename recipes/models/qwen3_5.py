@@ -238,7 +238,7 @@ def _frequencies(config: Config) -> Tensor:
 
 
 def _shared_parts(checkpoint: Checkpoint, prefix: str, config: Config) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The MLP, and the norms before it and before the mixer, which stay float32: halves would lose most of w in 1 + w."""
+    """The MLP, and the norms before it and before the mixer. Those stay float32, or 1 + w would lose most of w."""
     width = config.hidden_size
     norms = {"norm1": "input_layernorm", "norm2": "post_attention_layernorm"}
     gains = {name: checkpoint.take_gain(f"{prefix}.{stored}.weight", width) for name, stored in norms.items()}

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...kernels.linear.matvec import normalise
 from ...kernels.ops import Matmul, Ops
 from ...kernels.sampling import unmasking
-from .base import Definition, Tensors
+from .base import Definition, Tensors, apply
 from .transformer import Block
 
 
@@ -55,7 +55,7 @@ class Unmask(Definition):
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         conditional, unconditional = normalise(F.embedding(t["sources"], t["x"]), t["norm"], None, self.eps).unbind(1)
         guided = conditional + unmasking.control(t["controls"], "guidance") * (conditional - unconditional)
-        logits = ops.matmul_packed(guided, t["head"]).unflatten(1, (t["codes"].shape[1], -1))
+        logits = apply(ops.matmul_packed, t, "head", guided).unflatten(1, (t["codes"].shape[1], -1))
         cells = (t[name] for name in ("codes", "owners", "quota", "controls", "uniform"))
         return logits, unmasking.unmask(logits, *cells, stored=ops.stored)
 
