@@ -16,15 +16,46 @@ if not torch.cuda.is_available():
 
 
 IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
+# A test that takes one of these, even through another fixture, is marked `compiles`.
+COMPILING_FIXTURES = {"built", "voice_bundle"}
+# The bundles of the first lane. One test may take several of them, so they stay together.
+FIRST_LANE_FIXTURES = {"nano_options", "text_checkpoint", "voice_bundle"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`make test` runs two lanes of about equal length, divided so that no bundle is built in both."""
+    """Mark what `make check` leaves out, and divide the tests among the two processes of `make test`."""
     for item in items:
-        shares = {"nano_options", "text_checkpoint"} & set(getattr(item, "fixturenames", ()))
-        evens_out = "bfloat16_logits" in item.name or item.path.stem.startswith("test_hybrid")
-        item.add_marker(pytest.mark.xdist_group("nano" if shares or evens_out else "others"))
+        fixtures = set(getattr(item, "fixturenames", ()))
+        if fixtures & COMPILING_FIXTURES:
+            item.add_marker(pytest.mark.compiles)
+        item.add_marker(pytest.mark.xdist_group(group_of(item, fixtures)))
+
+
+def group_of(item, fixtures):
+    """Tests that compile run in two lanes, so that no bundle is built twice.
+
+    The rest go, a file at a time, to whichever process is free, which evens the lanes out.
+    """
+    if not item.get_closest_marker("compiles"):
+        return item.path.stem
+    evens_out = "bfloat16_logits" in item.name or item.path.stem.startswith("test_hybrid")
+    return "first-lane" if fixtures & FIRST_LANE_FIXTURES or evens_out else "second-lane"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Fail a test that starts a compiler, itself or in a fixture, and would still be part of `make check`."""
+
+    def compile_nothing(jobs, *arguments):
+        if jobs:
+            pytest.fail("This test starts a compiler. Take the `built` fixture, or mark it `compiles`.")
+        yield from ()
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not any(item.get_closest_marker(name) for name in ("compiles", "slow", "gpu")):
+            patch.setattr("framekiln.aot.backends.compiling.compile_all", compile_nothing)
+        return (yield)
 
 
 def pytest_runtest_setup(item):
