@@ -1,23 +1,43 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.installed
+# Each marks that .venv has an extra.
+BUILD := .venv/.build-extra
+DEV := .venv/.dev-extra
+PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo test lint
+.PHONY: demo check test lint test-install
 
-demo: $(READY)
+demo: $(BUILD)
 	$(BIN)/python -m framekiln.cli.demo tests/fixtures out
 
-test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup
+# For everyday work: lint, and the tests that compile nothing.
+check: lint
+	$(PYTEST) -m 'not (compiles or slow or gpu)'
+
+test: $(DEV)
+	$(PYTEST)
 
 # mypy wants the package's folder to bear its name, which a checkout need not.
-lint: $(READY)
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	link=$$(mktemp -d) && trap 'rm -r "$$link"' EXIT && ln -s "$$PWD" "$$link/framekiln" && \
 		MYPYPATH=$$link $(BIN)/mypy -p framekiln
 
-$(READY): pyproject.toml
+# The wheel in a fresh environment, with no extra: one could cap a base dependency, and so hide a fault.
+test-install: $(DEV)
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && \
+		$(BIN)/python -P -m build --quiet --outdir "$$fresh" . && \
+		$(PYTHON) -m venv "$$fresh/venv" && \
+		"$$fresh/venv/bin/pip" install --quiet --no-compile "$$fresh"/*.whl && \
+		"$$fresh/venv/bin/python" -I .ci/plain_install.py tests/fixtures "$$fresh"
+
+$(BUILD): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[build]'
+	touch $@
+
+$(DEV): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+	touch $@ $(BUILD)

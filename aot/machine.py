@@ -1,11 +1,9 @@
 """The machine itself: its cores and memory, and what the benchmark measures of it."""
 
 import gc
-import math
 import os
 import platform
 import re
-import resource
 import sys
 import time
 from contextlib import suppress
@@ -13,27 +11,26 @@ from pathlib import Path
 
 import torch
 
-_CGROUP = Path("/sys/fs/cgroup")
+from ..runtime.execution import quota
 
 
 def cores() -> int:
     """Those that this process may use, within a container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _limit("cpu.max") or _limit("cpu/cpu.cfs_quota_us") + _limit("cpu/cpu.cfs_period_us")
-    return min(count, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else count
+    return quota.cores()
 
 
 def memory() -> int:
     """Bytes in all, within a container's limit."""
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *_limit("memory.max"), *_limit("memory/memory.limit_in_bytes")])
+    return min([physical, *quota.memory_limits()])
 
 
 def free_memory() -> int:
-    available, resident = (_proc(*line) for line in (("meminfo", "MemAvailable"), ("self/status", "VmRSS")))
+    available = _proc_bytes("meminfo", "MemAvailable")
+    resident = _proc_bytes("self/status", "VmRSS")
     if available is None or resident is None:
         return memory()
-    return min(int(available.split()[0]) * 1024, memory() - int(resident.split()[0]) * 1024)
+    return min(available, memory() - resident)
 
 
 def synchronize(device: torch.device) -> None:
@@ -78,9 +75,11 @@ def peak_memory(device: torch.device) -> int:
     """Bytes since the reset: what torch reserved on a GPU, or the whole process's resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    peak = _proc("self/status", "VmHWM")
+    peak = _proc_bytes("self/status", "VmHWM")
     if peak:
-        return int(peak.split()[0]) * 1024
+        return peak
+    import resource  # which Windows lacks
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -88,16 +87,12 @@ def held_memory(device: torch.device) -> int:
     """As `peak_memory`, but now."""
     if device.type == "cuda":
         return torch.cuda.memory_reserved(device)
-    return int(held.split()[0]) * 1024 if (held := _proc("self/status", "VmRSS")) else peak_memory(device)
+    return _proc_bytes("self/status", "VmRSS") or peak_memory(device)
 
 
-def _limit(file: str) -> list[int]:
-    """The numbers in a control group's file; none if it sets no limit."""
-    with suppress(OSError):
-        words = (_CGROUP / file).read_text().split()
-        if all(word.isdecimal() for word in words):
-            return list(map(int, words))
-    return []
+def _proc_bytes(file: str, key: str) -> int | None:
+    kilobytes = _proc(file, key)
+    return int(kilobytes.split()[0]) * 1024 if kilobytes else None
 
 
 def _proc(file: str, key: str) -> str | None:

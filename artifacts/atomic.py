@@ -1,11 +1,11 @@
 """Writes that leave the old file or folder, or the whole new one."""
 
 import ctypes
-import fcntl
 import os
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -14,6 +14,7 @@ from .errors import Error
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_WINDOWS = sys.platform == "win32"
 
 
 @contextmanager
@@ -56,7 +57,9 @@ def new_folder(path: str | os.PathLike[str], may_replace: Callable[[Path], None]
 
 def surviving(path: Path) -> Path:
     """`path`; or its old content, if a writer was killed between the two renames that stand in for a swap."""
-    return aside if not os.path.lexists(path) and os.path.lexists(aside := _aside(path)) else path
+    if not os.path.lexists(path) and os.path.lexists(_aside(path)):
+        return _aside(path)
+    return path
 
 
 def _aside(target: Path) -> Path:
@@ -71,21 +74,23 @@ def _clear_up(target: Path) -> None:
     shutil.rmtree(_aside(target), ignore_errors=True)
     drafts = re.compile(rf"\.{re.escape(target.name[:48])}\.[0-9a-f]{{8}}\.partial")
     for draft in (item for item in target.parent.iterdir() if drafts.fullmatch(item.name)):
-        with _locked(draft, fcntl.LOCK_NB) as abandoned:
+        with _locked(draft, wait=False) as abandoned:
             if abandoned:
                 shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[bool]:
-    """Yields whether the lock is held. Some network file systems cannot lock a folder."""
+def _locked(folder: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Yields whether the lock is held. Windows and some network file systems cannot lock a folder."""
     with ExitStack() as stack:
         try:
+            import fcntl
+
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+            fcntl.flock(descriptor, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             held = True
-        except OSError:
+        except (ImportError, OSError):
             held = False
         yield held
 
@@ -112,7 +117,10 @@ def _beside(path: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    """Wait until it is on the disk. Windows can do that only for a file, and only one that is open for writing."""
+    if _WINDOWS and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if _WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -120,6 +128,8 @@ def _flush(path: Path) -> None:
 
 
 def _swap(first: Path, second: Path) -> bool:
+    if _WINDOWS:
+        return False
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 

@@ -21,7 +21,6 @@ class Source:
                 f"{name} is neither a folder nor a hub id. Give a checkpoint's folder, or an id like OWNER/NAME."
             )
         self._hub = Repository(name, "config.json") if on_hub else None
-        self._hub_files = self._hub.files() if self._hub else set()
 
     @property
     def label(self) -> str:
@@ -30,12 +29,12 @@ class Source:
 
     def find(self, file: str) -> Path | None:
         if self._hub:
-            return self._hub.download(file) if file in self._hub_files else None
+            return self._hub.find(file)
         path = self._folder / file
         return path if path.is_file() else None
 
     def need(self, file: str) -> Path:
-        path = self.find(file)
+        path = self._hub.find(file, needed=True) if self._hub else self.find(file)
         if path is None:
             raise Error(f"{self.name} has no {file}. Give a complete checkpoint in its released layout.")
         return path

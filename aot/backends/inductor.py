@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+import sysconfig
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -17,6 +18,7 @@ from ...artifacts.errors import Error
 from ...artifacts.manifest import Program
 from ...kernels.ops import cuda_ops, for_inductor
 from ...recipes.programs import definition_of, function
+from ...runtime.execution.inductor import check_temporary_folder
 from .export import export
 
 NAME = "inductor"
@@ -40,6 +42,7 @@ def takes(program: Program) -> bool:
 
 def toolchain(device: torch.device) -> dict[str, str]:
     found = {"backend": NAME, "c++": _compiler_version()}
+    check_temporary_folder()
     found["libc"] = " ".join(platform.libc_ver())
     if device.type == "cpu":
         found["vectors"] = torch.backends.cpu.get_cpu_capability()  # which ATEN_CPU_CAPABILITY can lower
@@ -48,6 +51,7 @@ def toolchain(device: torch.device) -> dict[str, str]:
             found["triton"] = metadata.version("triton")
         except metadata.PackageNotFoundError as error:
             raise Error("A CUDA build needs Triton. Install framekiln's `build` extra.") from error
+        _check_cuda_headers()
         found["gpu"] = torch.cuda.get_device_name(device)  # tuning picks kernels for this model
     return found
 
@@ -156,3 +160,27 @@ def _compiler_version() -> str:
             "point CXX at it, or build with --backend onnx. Running a bundle needs none."
         ) from error
     return answer.stdout.partition("\n")[0]
+
+
+def _check_cuda_headers() -> None:
+    """Refuse a machine that lacks the headers of a CUDA build, looking where Inductor and Triton will."""
+    from torch.utils import cpp_extension
+
+    toolkit = cpp_extension.include_paths("cuda") if cpp_extension.CUDA_HOME else []
+    if not toolkit or not _can_include(["cuda.h", "cuda_runtime.h"], toolkit):
+        found = f"{cpp_extension.CUDA_HOME} lacks them" if toolkit else "none was found"
+        raise Error(
+            f"A CUDA build needs the CUDA toolkit's headers, and {found}. Install the toolkit for CUDA "
+            f"{torch.version.cuda}, or point CUDA_HOME at it. Running a bundle needs only the driver."
+        )
+    if not _can_include(["Python.h"], [sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")]):
+        raise Error(
+            "A CUDA build needs Python.h, with which Triton compiles its launchers. Install Python's headers "
+            f"(apt install python{sysconfig.get_python_version()}-dev). Running a bundle needs none."
+        )
+
+
+def _can_include(headers: list[str], folders: list[str]) -> bool:
+    command = [_compiler(), *(f"-I{folder}" for folder in folders), "-E", "-xc++", "-"]
+    source = "".join(f"#include <{header}>\n" for header in headers)
+    return subprocess.run(command, input=source.encode(), capture_output=True).returncode == 0

@@ -1,7 +1,7 @@
 """ONNX models, run by ONNX Runtime on the CPU."""
 
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch import Tensor
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Program
 from .deferred_writes import OPSET, PortableRunner
+from .quota import fit_threads_to_quota
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     try:
         import onnxruntime
     except ImportError as error:
@@ -29,6 +30,7 @@ class OnnxRunner(PortableRunner):
     def __init__(self, path: Path, program: Program, device: torch.device, cache: bytes | None) -> None:
         library = _library()
         options = library.SessionOptions()
+        fit_threads_to_quota()
         options.intra_op_num_threads = torch.get_num_threads()
         # Each program has threads of its own, which would otherwise spin on while the next program needs the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")

@@ -31,12 +31,23 @@ class _SentencePiece:
 
 
 class _Tokenizers:
+    """A tokenizer.json, without the truncation and padding that it may have been saved with."""
+
     def __init__(self, content: bytes) -> None:
         import tokenizers
 
-        self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        try:
+            loaded = tokenizers.Tokenizer.from_str(content.decode())
+        except Exception as error:  # before 1.0 the library raises nothing more specific
+            raise ValueError(error) from error
+        if hasattr(loaded, "compile"):  # from 1.0, a Tokenizer only holds the settings
+            loaded.truncation = None
+            loaded.padding = None
+            self._tokenizer = loaded.compile()
+        else:
+            loaded.no_truncation()
+            loaded.no_padding()
+            self._tokenizer = loaded
         self.size = self._tokenizer.get_vocab_size()
 
     def encode(self, text: str, *, mark: bool = False) -> list[int]:
