@@ -82,7 +82,9 @@ def tokenizer_json_model(fixtures: Path, out: Path) -> None:
 if __name__ == "__main__":
     assert Path(framekiln.__file__).is_relative_to(sys.prefix)
     assert util.find_spec("transformers") is None
-    print(", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "tokenizers", "sentencepiece")), flush=True)
+    print(
+        ", ".join(f"{name} {metadata.version(name)}" for name in ("torch", "tokenizers", "sentencepiece")), flush=True
+    )
     for check in (sentencepiece_model, tokenizer_json_model):
         check(*map(Path, sys.argv[1:]))
         print(f"The plain install runs a {check.__name__.replace('_', ' ')}.", flush=True)

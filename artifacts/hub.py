@@ -103,7 +103,9 @@ class Repository:
             cure = "Check the name and the revision."
         else:
             cure = "Check the connection and try again, or download it yourself and give its folder."
-        return HubError(f"{self._name} is not a folder here, and the hub could not supply its {file} ({reason}). {cure}")
+        return HubError(
+            f"{self._name} is not a folder here, and the hub could not supply its {file} ({reason}). {cure}"
+        )
 
 
 def _status(error: BaseException) -> int | None:

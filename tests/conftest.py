@@ -18,6 +18,8 @@ if not torch.cuda.is_available():
 IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 # A test that takes one of these, even through another fixture, is marked `compiles`.
 COMPILING_FIXTURES = {"built", "voice_bundle"}
+# These build without such a fixture.
+COMPILING_TESTS = ("test_auto_", "test_engines_build_", "test_the_documented_recipe")
 # The bundles of the first lane. One test may take several of them, so they stay together.
 FIRST_LANE_FIXTURES = {"nano_options", "text_checkpoint", "voice_bundle"}
 
@@ -27,7 +29,7 @@ def pytest_collection_modifyitems(items):
     """Mark what `make check` leaves out, and divide the tests among the two processes of `make test`."""
     for item in items:
         fixtures = set(getattr(item, "fixturenames", ()))
-        if fixtures & COMPILING_FIXTURES:
+        if fixtures & COMPILING_FIXTURES or item.name.startswith(COMPILING_TESTS):
             item.add_marker(pytest.mark.compiles)
         item.add_marker(pytest.mark.xdist_group(group_of(item, fixtures)))
 

@@ -5,13 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import soundfile
 import torch
+from packaging.requirements import Requirement
 from safetensors.torch import load_file
-from support import CODEC, NANO, NANO_DATA, TEXT, assert_within
+from support import CODEC, FIXTURES, NANO, NANO_DATA, TEXT, assert_within
 
 import framekiln
 
@@ -39,6 +41,82 @@ save_file({"waveform": audio.waveform}, "audio.safetensors")
 app(["speak", bundle, text, "--voice", clip, "-o", "audio.wav"], standalone_mode=False)
 sys.exit(" ".join(name for name in sys.modules if name.startswith(BARRED)) or None)
 """
+WITHOUT_POSIX = """
+import os, sys
+import torch  # which goes by the platform's name
+
+for name in ("fcntl", "grp", "pty", "pwd", "resource", "syslog", "termios", "tty"):
+    sys.modules[name] = None
+for name in ("O_DIRECTORY", "ST_NOEXEC", "fork", "killpg", "sched_getaffinity", "statvfs", "sysconf", "uname"):
+    vars(os).pop(name, None)
+
+import framekiln
+from framekiln.cli.main import app
+
+bundle, clip, checkpoint = sys.argv[1:]
+model = framekiln.load(bundle)
+model.encode_voice(clip).save("voice.safetensors")
+model.speak("Hello.", "voice.safetensors", min_frames=3, max_frames=3).save("audio.wav")
+app(["speak", bundle, "--input", "lines.txt", "-o", "clips", "--max-frames", "3"], standalone_mode=False)
+for _ in range(2):  # a new folder, and then one that replaces it
+    framekiln.rebind(bundle, checkpoint, "rebound")
+assert all(check.passed for check in framekiln.verify("rebound"))
+import framekiln.runtime.server.app
+"""
+
+
+def test_an_onnx_bundle_needs_nothing_of_posix(tmp_path):
+    (tmp_path / "lines.txt").write_text("Bring bread.\n")
+    arguments = [FIXTURES / "release-0.1.0" / "nano-onnx", NANO / "reference.wav", NANO / "checkpoint"]
+    command = [sys.executable, "-c", WITHOUT_POSIX, *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert soundfile.info(tmp_path / "audio.wav").frames == 3 * 192
+    assert len(list((tmp_path / "clips").glob("*.wav"))) == 1
+
+
+def required_by(extra, platform):
+    """The packages that an extra asks for on a platform, through the other extras that it names."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    names = set()
+    for requirement in map(Requirement, extras[extra]):
+        if requirement.marker and not requirement.marker.evaluate(platform):
+            continue
+        if requirement.name == "framekiln":
+            names.update(*(required_by(inner, platform) for inner in requirement.extras))
+        else:
+            names.add(requirement.name)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "wanted"),
+    [
+        ("linux", "x86_64", {"triton", "tensorrt-rtx-cu13-bindings", "tensorrt-rtx-cu13-libs"}),
+        ("linux", "aarch64", {"triton"}),
+        ("darwin", "arm64", set()),
+    ],
+)
+def test_the_dev_extra_asks_only_for_wheels_that_a_platform_has(system, machine, wanted):
+    names = required_by("dev", {"sys_platform": system, "platform_machine": machine})
+    assert {name for name in names if "tensorrt" in name or name == "triton"} == wanted
+
+
+def test_the_demo_installs_only_the_build_extra_and_the_tests_install_the_rest(tmp_path):
+    """The environment's Python and pip are stand-ins that do nothing."""
+
+    def installed_by(target):
+        command = ["make", target, "PYTHON=true", f"BIN={tmp_path / 'bin'}"]
+        printed = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+        return [line.split()[-1] for line in printed.splitlines() if "pip install" in line]
+
+    for folder in ("bin", ".venv"):
+        (tmp_path / folder).mkdir()
+    for program in ("pip", "python", "pytest"):
+        (tmp_path / "bin" / program).symlink_to(shutil.which("true"))
+    for file in ("Makefile", "pyproject.toml"):
+        shutil.copy2(ROOT / file, tmp_path)
+    assert [installed_by(target) for target in ("demo", "test", "demo")] == [["'.[build]'"], ["'.[dev]'"], []]
 
 
 def test_speaking_from_a_moved_read_only_bundle_with_no_compiler(built, nano_options, device, tmp_path):
@@ -58,7 +136,8 @@ def test_speaking_from_a_moved_read_only_bundle_with_no_compiler(built, nano_opt
 
 def test_loading_by_hub_id(cpu_bundle, cpu_nano, tmp_path, monkeypatch):
     """The hub is its client's own cache, offline."""
-    repository, commit = tmp_path / "models--acme--nano", "a" * 40
+    repository = tmp_path / "models--acme--nano"
+    commit = "a" * 40
     shutil.copytree(cpu_bundle, repository / "snapshots" / commit, ignore=shutil.ignore_patterns("golden.*"))
     (repository / "refs").mkdir()
     for branch in ("main", "v1"):
@@ -99,14 +178,14 @@ def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, pin)
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "out", "dist", "*.egg-info")
     )
-    site, offline = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
+    site = tmp_path / "site"
+    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", site, package(source)], check=True
     )
     # An editable install would stand in for a file that this one lacks.
-    wanted = [
-        file.relative_to(source) for name in (*MAY_IMPORT, "aot", "cli") for file in (source / name).rglob("*.py")
-    ]
+    files = [file for name in (*MAY_IMPORT, "aot", "cli") for file in (source / name).rglob("*") if file.is_file()]
+    wanted = [file.relative_to(source) for file in files if file.suffix != ".pyc"]
     assert not [file for file in wanted if not (site / "framekiln" / file).exists()]
     shutil.rmtree(source)
 

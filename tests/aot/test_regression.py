@@ -104,6 +104,34 @@ def test_the_golden_results_name_a_wrong_kernel(cpu_bundle, cpu_nano, fault, che
     assert failed(Golden.read(Bundle.open(cpu_bundle)).replay(faulty)) == checks
 
 
+def request_check(bundle):
+    return next((check for check in framekiln.verify(bundle) if check.name == "request from text"), None)
+
+
+def test_verify_runs_a_request_from_text(run, cpu_bundle, text_bundle, monkeypatch):
+    assert request_check(cpu_bundle).passed
+    assert request_check(text_bundle).passed
+    monkeypatch.setattr("tokenizers.Tokenizer.from_str", lambda text: object())  # a release with another interface
+    assert failed(framekiln.verify(text_bundle)) == ["request from text"]
+    assert (
+        "a request fails here (request from text: failures (AttributeError" in run("verify", text_bundle, status=1).err
+    )
+
+
+def test_verify_catches_a_tokenizer_that_was_stored_damaged(cpu_bundle, tmp_path):
+    def damage(folder):
+        (folder / "tokenizer.model").write_bytes(b"damaged")
+
+    check = request_check(edited_bundle(cpu_bundle, tmp_path / "b", files=damage))
+    assert not check.passed
+    assert "not a readable tokenizer" in check.measure
+
+
+def test_a_frame_part_has_no_request_to_verify(built, nano_options):
+    bundle = built("frame-only", PLAIN, device="cpu", dtype="float32", batch=1, only="frame")
+    assert request_check(bundle) is None
+
+
 def test_verify_against_a_model(run, cpu_bundle, tuned, text_checkpoint, no_compiler):
     assert "against the model" in run("verify", cpu_bundle, "--against", PLAIN, "--codec", CODEC / "checkpoint").out
     report = json.loads(run("verify", cpu_bundle, "--against", tuned, "--json", status=1).out)

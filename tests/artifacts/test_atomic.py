@@ -64,7 +64,8 @@ def test_a_disk_that_fills_at_any_point(tuned, text_bundle, tmp_path, mode):
 
 
 def test_builds_that_race_for_one_output(text_checkpoint, text_bundle, tuned, tmp_path):
-    output, seen = tmp_path / "bundle", []
+    output = tmp_path / "bundle"
+    seen = []
 
     def overtake(line):
         if line.startswith("Check"):
