@@ -84,8 +84,8 @@ def _run_request(model: Model, plan: Plan) -> None:
     if plan.codec is None:
         model.generate(_TEXT, **settings)
         return
-    waveform = model.speak(_TEXT, None, None, **settings).waveform
-    if not waveform.numel() or not waveform.isfinite().all():
+    (audio,) = model.speak(_TEXT, None, None, n=1, **settings)
+    if not audio.waveform.numel() or not audio.waveform.isfinite().all():
         raise Error("The audio is empty or not finite.")
 
 

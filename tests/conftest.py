@@ -20,6 +20,8 @@ IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 COMPILING_FIXTURES = {"built", "voice_bundle"}
 # These build without such a fixture.
 COMPILING_TESTS = ("test_auto_", "test_engines_build_", "test_the_documented_recipe")
+# The longest runs of Triton's interpreter.
+SLOW_TESTS = ("test_matvec[", "test_frequencies_match_upstream[")
 # The bundles of the first lane. One test may take several of them, so they stay together.
 FIRST_LANE_FIXTURES = {"nano_options", "text_checkpoint", "voice_bundle"}
 
@@ -31,6 +33,8 @@ def pytest_collection_modifyitems(items):
         fixtures = set(getattr(item, "fixturenames", ()))
         if fixtures & COMPILING_FIXTURES or item.name.startswith(COMPILING_TESTS):
             item.add_marker(pytest.mark.compiles)
+        if item.name.startswith(SLOW_TESTS):
+            item.add_marker(pytest.mark.slow)
         item.add_marker(pytest.mark.xdist_group(group_of(item, fixtures)))
 
 

@@ -4,6 +4,8 @@ import zlib
 from pathlib import Path
 from typing import Protocol
 
+import msgspec
+
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Prompt
 
@@ -37,17 +39,13 @@ class _Tokenizers:
         import tokenizers
 
         try:
-            loaded = tokenizers.Tokenizer.from_str(content.decode())
+            parts = msgspec.json.decode(content, type=dict[str, msgspec.Raw])
+            plain = msgspec.json.encode(parts | {"truncation": None, "padding": None})
+            loaded = tokenizers.Tokenizer.from_str(plain.decode())
         except Exception as error:  # before 1.0 the library raises nothing more specific
             raise ValueError(error) from error
-        if hasattr(loaded, "compile"):  # from 1.0, a Tokenizer only holds the settings
-            loaded.truncation = None
-            loaded.padding = None
-            self._tokenizer = loaded.compile()
-        else:
-            loaded.no_truncation()
-            loaded.no_padding()
-            self._tokenizer = loaded
+        # From 1.0 a Tokenizer only holds the settings, and its compiled form does the work.
+        self._tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded
         self.size = self._tokenizer.get_vocab_size()
 
     def encode(self, text: str, *, mark: bool = False) -> list[int]:
