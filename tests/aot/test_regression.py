@@ -94,7 +94,7 @@ def without_rope(qkv, keys, values, slots, positions, frequencies, *rest, **opti
     [
         ({}, []),
         ({"sample": without_top_p}, ["sampler (batch 2)"]),
-        ({"attend": wider_window}, ["codec audio", "codec latents"]),
+        ({"attend_window": wider_window}, ["codec audio", "codec latents"]),
         ({"attend_one": without_rope}, ["logits (batch 2)"]),
     ],
 )
