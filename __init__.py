@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .aot.bench.concurrency import bench_concurrency
-    from .aot.bench.stepwise import bench
+    from .aot.bench.run import bench
     from .aot.build import build
     from .aot.diff import diff
     from .aot.matrix import build_all
@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from .artifacts.bundle import inspect
     from .artifacts.errors import Error
     from .runtime.audio import Audio
-    from .runtime.model import Model, Output, load
+    from .runtime.model import Model, load
+    from .runtime.outputs import Output
+    from .runtime.scheduling.handle import Handle
     from .runtime.stepwise.frame_sampler import FrameSampler
     from .runtime.voice import Voice
 
@@ -23,6 +25,7 @@ __all__ = [
     "Audio",
     "Error",
     "FrameSampler",
+    "Handle",
     "Model",
     "Output",
     "Voice",
@@ -42,10 +45,11 @@ _MODULES = {
     "Audio": "runtime.audio",
     "Error": "artifacts.errors",
     "FrameSampler": "runtime.stepwise.frame_sampler",
+    "Handle": "runtime.scheduling.handle",
     "Model": "runtime.model",
-    "Output": "runtime.model",
+    "Output": "runtime.outputs",
     "Voice": "runtime.voice",
-    "bench": "aot.bench.stepwise",
+    "bench": "aot.bench.run",
     "bench_concurrency": "aot.bench.concurrency",
     "build": "aot.build",
     "build_all": "aot.matrix",

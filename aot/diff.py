@@ -11,7 +11,7 @@ from ..artifacts.errors import Error, MisfitError, check_number
 from ..artifacts.keys import Facts, differences, facts_of
 from ..artifacts.manifest import Check, Plan
 from ..runtime.execution.loader import choose_build, compiled_executor
-from .bench.stepwise import step_times
+from .bench.run import step_times
 from .checks.golden import Golden
 from .checks.measures import Tensors, compare_codec, worst
 from .checks.stepwise import channels_of, logit_bound, logit_errors

@@ -14,7 +14,7 @@ from ..runtime.execution.graphs import Graphs
 from ..runtime.execution.loader import load_programs
 from .assembly import Assembly
 from .backends.compiling import Progress, with_artifacts
-from .bench.stepwise import median_ms
+from .bench.timing import median_ms
 from .verify import require_passed
 
 _CALLS = 48  # of each program: enough to pass through more weights than a processor's cache holds

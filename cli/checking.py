@@ -12,7 +12,7 @@ from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print
 
 if TYPE_CHECKING:
     from ..aot.bench.concurrency import Load
-    from ..aot.bench.stepwise import Report
+    from ..aot.bench.report import Report
 
 
 def verify(
@@ -131,7 +131,7 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time a bundle beside the eager programs."""
-    from ..aot.bench import stepwise as benching
+    from ..aot.bench import run as benching
     from ..aot.bench.concurrency import bench_concurrency
 
     if concurrency is not None:

@@ -1,47 +1,38 @@
 """The public face of a loaded bundle."""
 
 import os
-import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import torch
 from torch import Tensor
 
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
-from .audio import Audio, Clip, read_clip
-from .codecs.causal import CausalCodec
-from .execution.executor import Executor, State
+from .audio import Audio, Clip
+from .codecs.kinds import open_codec
+from .codecs.protocol import AudioCodec
+from .execution.executor import Executor
 from .execution.loader import choose_build, compiled_executor
+from .families.protocol import Prompts
+from .outputs import Output, Piece, Result
+from .pipeline import check_options, open_pipeline
 from .scheduling.admission import in_admission_order
-from .scheduling.incremental_text import speak_as_it_comes
-from .scheduling.jobs import Job
-from .scheduling.scheduler import Metrics, Scheduler
-from .scheduling.text_stream import TextTicket, stream_text
-from .scheduling.tickets import Ticket
-from .scheduling.turns import Turns, raise_if_failed
-from .stepwise.engine import Engine
-from .stepwise.frame_sampler import FrameSampler
-from .stepwise.intake import Intake, check_text, resolve_voices
-from .stepwise.settings import FRAME_PART_SETTINGS, Settings
-from .text.chunking import whole_sentences
-from .voice import RecentVoices, Voice, check_codes
+from .scheduling.driver import Driver, check_not_forked
+from .scheduling.handle import Handle
+from .scheduling.incremental_text import IncrementalText
+from .scheduling.metrics import Metrics
+from .scheduling.protocols import Run
+from .scheduling.requests import ScheduledRequest
+from .scheduling.scheduler import Scheduler
+from .scheduling.standalone_codec import StandaloneCodec
+from .stepwise.frame_sampler import FrameSampler, open_frame_sampler
+from .text.checks import check_text
+from .voice import Voice, resolve_voices
 
 Voices = Voice | Clip | list[Voice | Clip] | None
-Item = str | Tensor | Mapping[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class Output:
-    """A speech model gives `codes` [frames, n_vq]. A text model gives `tokens`, with any stop id, and `text`."""
-
-    finish_reason: str
-    codes: Tensor | None = None
-    tokens: Tensor | None = None
-    text: str | None = None
+Item = str | Tensor | Mapping[str, object]
 
 
 def load(
@@ -59,22 +50,14 @@ def load(
     With `low_memory`, a masked model captures no graphs and gives its activations' memory back between requests.
     """
     opened = Bundle.open(bundle)
-    plan = opened.manifest.plan
-    make: Callable[..., Model] = Model
-    if plan.decoder.masked:
-        from .masked.model import MaskedModel  # which builds on this module
-
-        make = partial(MaskedModel, low_memory=low_memory)
-    elif low_memory:
-        raise Error(f"{plan.family} has no low-memory mode. Its memory is caches: load it with fewer slots.")
+    check_options(opened.manifest.plan, prefill_chunk, low_memory)  # before the slow part
+    check_not_forked(on_cpu=device == "cpu" or all(build.target.device == "cpu" for build in opened.manifest.builds))
     executor = compiled_executor(opened, *choose_build(opened, device))
-    return make(opened, executor, slots=slots, prefill_chunk=prefill_chunk)
+    return Model(opened, executor, slots=slots, prefill_chunk=prefill_chunk, low_memory=low_memory)
 
 
 class Model:
     """Made by `load`. Threads may share it, and their requests then run in one batch."""
-
-    _sentences: Any = staticmethod(whole_sentences)
 
     def __init__(
         self,
@@ -84,36 +67,56 @@ class Model:
         slots: int | None = None,
         prefill_chunk: int | None = None,
         graphs: bool = True,
+        low_memory: bool = False,
     ) -> None:
         self.manifest = bundle.manifest
         self.device = executor.device
+        self.slots = max(2, *executor.variants.batches) if slots is None else check_count("slots", slots, 1, 4096)
+        self.metrics = Metrics()
         self._executor = executor
-        self._plan = plan = self.manifest.plan
-        variants = executor.variants
-        slots = max(2, *variants.batches) if slots is None else check_count("slots", slots, 1, 4096)
-        chunk = 512 if prefill_chunk is None else check_count("prefill_chunk", prefill_chunk, 1)
-        self.slots = slots
-        self._graphed = graphs
-        self._voices = RecentVoices()
-        self._encoding = threading.Lock()  # the encoder has one state, and takes many turns for a clip
-        self._intake = None if plan.prompt is None else Intake(bundle, plan.prompt, variants)
+        self._plan = self.manifest.plan
+        check_options(self._plan, prefill_chunk, low_memory)
+        self._graphed = graphs and not low_memory
         with executor.active():
-            pool = executor.graphs(graphs)
-            self._engine = Engine(executor, pool, variants, slots, chunk if plan.decoder.backbone else None)
-            state = State(plan, slots, self.device)
-            self._codec = CausalCodec(executor, plan.codec, state, pool) if plan.codec else None
-        self._turn = Turns(executor, Scheduler(self._engine))
-
-    @property
-    def metrics(self) -> Metrics:
-        return self._turn.scheduler.metrics
+            pool = executor.graphs(self._graphed)
+            self._pipeline = open_pipeline(bundle, executor, pool, self.slots, prefill_chunk, self.metrics)
+            self._codec = open_codec(executor, self._plan.codec, self.slots, pool) if self._plan.codec else None
+        give_back = executor.empty_cache if low_memory else None
+        self._scheduler = Scheduler(self._pipeline.loop, self.slots, self.metrics, self._codec, give_back)
+        self._driver = Driver(self._scheduler, executor)
+        self._standalone = StandaloneCodec(self._codec, self._driver, give_back) if self._codec else None
+        if self._plan.decoder.masked:
+            executor.empty_cache()  # what warming up its many buckets took
 
     @property
     def resident_bytes(self) -> int:
         """The memory that the loaded weights and the slots' caches take."""
-        states = [self._engine.state, *([self._codec.state] if self._codec else [])]
-        held = (self._executor.loaded, *(state.tensors for state in states))
+        held = [self._executor.loaded, self._pipeline.state.tensors]
+        if self._codec:
+            held.append(self._codec.state.tensors)
         return sum(tensor.nbytes for tensors in held for tensor in tensors.values())
+
+    def submit(
+        self,
+        text: str | Tensor | None = None,
+        *,
+        audio: bool | None = None,
+        stream: bool = True,
+        keep: bool = True,
+        **settings: object,
+    ) -> Handle:
+        """Check a request, queue it, and return its handle. With no `text`, feed the handle and then close it.
+
+        A speech model gives audio, or with `audio=False` codes. `stream=False` is for a result that nobody plays as it
+        is made. `keep=False` forgets each piece once it is read, and leaves no result.
+        """
+        if audio is None:
+            audio = self._plan.decoder.frames is not None
+        if text is not None:
+            return self._prepare(text, settings, audio=audio, streamed=stream)(keep=keep)
+        if not audio:
+            raise Error("Only speech can start before its text is whole. Pass the prompt to submit().")
+        return self._prepare_fed(settings, streamed=stream)(keep=keep)
 
     @overload
     def speak(
@@ -121,14 +124,13 @@ class Model:
     ) -> list[Audio]: ...
     @overload
     def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any) -> Audio: ...
-    def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any) -> Any:
+    def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any) -> object:
         """Speak in the voice of a clip, a `Voice` or its saved file. With a transcript, the clip is continued.
 
         With `n`, returns a list of that many candidates.
         """
-        tickets = self._tickets(text, {"voice": voice, "transcript": transcript, **settings}, audio=True)
-        self._turn.finish(tickets)
-        return self._result(tickets, settings.get("n"))
+        with self._prepare(text, {"voice": voice, "transcript": transcript, **settings}, audio=True)() as handle:
+            return handle.result()
 
     def stream(
         self, text: str | Tensor | Iterable[str], voice: Voices = None, transcript: str | None = None, **settings: Any
@@ -137,158 +139,158 @@ class Model:
 
         Speech's `text` may itself arrive piece by piece, and is then spoken a sentence at a time.
         """
-        if self._plan.decoder.frames is None and self._intake and voice is None and transcript is None:
-            answers = [TextTicket(job, self._intake.tokenizer) for job in self._jobs(text, settings)]
-            return stream_text(answers, self._turn)
+        if self._plan.decoder.frames is None and voice is None and transcript is None:
+            return _pieces(self._prepare(text, settings, streamed=True))
         settings |= {"voice": voice, "transcript": transcript}
         if isinstance(text, str | bytes | Tensor) or not isinstance(text, Iterable):
-            return self._turn.pieces(self._tickets(text, settings, audio=True, streamed=True))
-        self.check_settings(audio=True, **settings)
-        tickets = partial(self._tickets, audio=True, streamed=True)
-        return speak_as_it_comes(text, settings, tickets, self._turn, self._sentences)
+            return _pieces(self._prepare(text, settings, audio=True, streamed=True))
+        return _pieces(self._prepare_fed(settings, streamed=True), text)
 
-    def check_settings(self, *, audio: bool = False, **settings: Any) -> None:
+    def check_settings(self, *, audio: bool = False, **settings: object) -> None:
         """Refuse now what `generate`, or with `audio` `speak`, would refuse of any text."""
-        self._tickets("A", {name: value for name, value in settings.items() if name != "normalize"}, audio=audio)
+        if audio:
+            self._need_codec()
+        self._pipeline.loop.check_width(self._need_prompts().check(settings, self.encode_voice))
 
-    def spoken_text(self, text: str, **settings: Any) -> list[str]:
+    def spoken_text(self, text: str, **settings: object) -> list[str]:
         """The chunks that `speak` would say, after `normalize` and the cutting of long text."""
-        return list(self._jobs(check_text("The text", text), settings)[0].texts)
+        prompts = self._need_prompts()
+        requests = prompts.requests(check_text("The text", text), settings, self.encode_voice, None, streamed=False)
+        return list(requests[0].job.texts)
 
     @overload
     def generate(self, prompt: str | Tensor, *, n: int, **settings: Any) -> list[Output]: ...
     @overload
     def generate(self, prompt: str | Tensor, **settings: Any) -> Output: ...
-    def generate(self, prompt: str | Tensor, **settings: Any) -> Any:
+    def generate(self, prompt: str | Tensor, **settings: Any) -> object:
         """Codes or tokens for a text, or for an int64 tensor of prompt rows. With `n`, a list of candidates."""
-        tickets = self._tickets(prompt, settings)
-        self._turn.finish(tickets)
-        return self._result(tickets, settings.get("n"))
+        with self._prepare(prompt, settings)() as handle:
+            return handle.result()
 
-    def generate_many(self, prompts: Iterable[Item], **settings: Any) -> list[Output]:
+    def generate_many(self, prompts: Iterable[Item], **settings: object) -> list[Output]:
         """`generate` for each prompt, batched, in the order given. An item may be {"prompt": ..., **its settings}.
 
         A prompt's `n` candidates follow one another. A request whose logits are not finite ends alone, with `error`.
         """
-        tickets = [ticket for item in self._items(prompts, settings) for ticket in self._tickets(*item)]
-        self._turn.finish(tickets if self._plan.decoder.frames else in_admission_order(tickets))
-        return [self._output(ticket) for ticket in tickets]
+        requests = [request for item in self._items(prompts, settings) for request in self._requests(*item)]
+        with Handle(self._driver, in_admission_order(requests)) as handle:
+            handle.wait()
+        return cast("list[Output]", [request.sink.result(()) for request in requests])
 
     def as_completed(
-        self, prompts: Iterable[Item], *, audio: bool = False, **settings: Any
+        self, prompts: Iterable[Item], *, audio: bool = False, **settings: object
     ) -> Generator[tuple[int, Any], None, None]:
         """`generate`, or with `audio` `speak`, for any number of prompts: (index, result) as each one ends.
 
         Items are as for `generate_many`, and are read only as slots come free. A bad one's result is its `Error`.
         """
         items = enumerate(self._items(prompts, settings))
-        open_ = dict[int, tuple[list[Ticket], Any]]()
-        tickets: list[Ticket] = []
-        with self._turn.under_way(tickets):
+        handles: dict[int, Handle] = {}
+        try:
             while True:
-                while len(open_) < 2 * self.slots and (item := next(items, None)):
+                while len(handles) < 2 * self.slots and (item := next(items, None)):
                     index, (prompt, own) = item
                     try:
-                        open_[index] = (self._tickets(prompt, own, audio=audio), own.get("n"))
+                        handles[index] = self._prepare(prompt, own, audio=audio)()
                     except Error as error:
                         yield index, error
-                        continue
-                    tickets.extend(open_[index][0])
-                    for ticket in open_[index][0]:
-                        self._turn.scheduler.submit(ticket)
-                if not open_:
+                if not handles:
                     return
-                self._turn.wait(lambda: any(ticket.done for ticket in tickets))
-                tickets[:] = [ticket for ticket in tickets if not ticket.done]
-                for index in [index for index, (own, _) in open_.items() if set(own).isdisjoint(tickets)]:
-                    try:
-                        yield index, self._result(*open_.pop(index))
-                    except Error as error:
-                        yield index, error
+                self._driver.wait(lambda: any(handle.done for handle in handles.values()))
+                for index in [index for index, handle in handles.items() if handle.done]:
+                    yield index, _result_or_error(handles.pop(index))
+        finally:
+            for handle in handles.values():
+                handle.cancel()
 
-    def frame_sampler(self, **settings: Any) -> FrameSampler:
+    def frame_sampler(self, **settings: object) -> FrameSampler:
         """A function from the backbone's hidden states to codes and stop flags. It captures graphs, so keep it."""
-        if self._plan.decoder.frames is None:
-            raise Error(f"This bundle is a text model ({self._plan.family}) and has no frames. Use generate.")
-        variants = self._executor.variants
-        checked = Settings.check(self._plan, settings, FRAME_PART_SETTINGS, variants)
-        with self._turn():
-            engine = Engine(self._executor, self._executor.graphs(self._graphed), variants, max(variants.batches), None)
-        return FrameSampler(engine, checked, self._turn)
+        return open_frame_sampler(self._executor, self._driver, settings, graphs=self._graphed)
 
-    def encode_voice(self, clip: Clip, transcript: str | None = None) -> Voice:
-        """Encode a reference clip, for use in many calls. A clip that was encoded lately is known by its samples."""
-        codec = self._need_codec()
+    def encode_voice(self, clip: Clip, transcript: str | None = None, *, preprocess: bool | None = None) -> Voice:
+        """Encode a reference clip, for use in many calls. A clip that was encoded lately is known by its samples.
+
+        `preprocess` shortens its silences first, which OmniVoice does by default and no other family does.
+        """
+        spec = self._need_codec().spec
         if transcript is not None:
             check_text("The transcript", transcript)
-        waveform = read_clip(clip, codec.spec, self._plan.decoder.context, level=codec.spec.levels_clips)
-        with self._encoding:
-            codes = self._voices.codes(
-                waveform, lambda samples: torch.cat(list(self._turn.each(codec.encode(samples))))
-            )
-        return Voice(codes.clone(), transcript, codec.spec.fingerprint)
+        waveform, level = self._need_prompts().prepare_clip(clip, spec, preprocess)
+        assert self._standalone is not None
+        return Voice(self._standalone.encode(waveform), transcript, spec.fingerprint, level)
 
     def decode(self, codes: Tensor) -> Audio:
-        """The audio of codes [frames, n], which are the first n codebooks."""
-        codec = self._need_codec()
-        check_codes("The codes", codes, range(1, codec.spec.codebooks + 1), codec.spec.codebook_size)
-        with self._turn():
-            while not self._engine.free:
-                self._turn.scheduler.round(urgent=True)
-            slots = self._engine.acquire()
-            try:
-                waveform = codec.decode(slots[0], 0, codes)
-            finally:
-                self._engine.release(slots)
-        return Audio(waveform.clone(), codec.spec.sample_rate)
+        """The audio of codes [frames, n], which are the first n codebooks, as the codec gives it."""
+        self._need_codec()
+        assert self._standalone is not None
+        return self._standalone.decode(codes)
 
-    def _need_codec(self) -> CausalCodec:
+    def _need_codec(self) -> AudioCodec:
+        self._driver.check_process()
         if self._plan.decoder.frames is None:
             raise Error(f"This bundle is a text model ({self._plan.family}) and has no audio. Use generate.")
         if self._codec is None:
             raise Error("This bundle has no codec. Rebuild it without --codec none or --only frame, or name a codec.")
         return self._codec
 
-    def _jobs(self, prompt: object, settings: Mapping[str, Any]) -> list[Job]:
-        if self._intake is None:
+    def _need_prompts(self) -> Prompts[Run]:
+        self._driver.check_process()
+        if self._pipeline.prompts is None:
             raise Error("This bundle was built with --only frame and has no backbone. Use frame_sampler().")
-        return self._intake.jobs(prompt, settings, self.encode_voice)
+        return self._pipeline.prompts
 
-    def _items(self, prompts: Iterable[Item], settings: dict[str, Any]) -> Iterator[tuple[object, dict[str, Any]]]:
+    def _requests(
+        self, prompt: object, settings: Mapping[str, object], *, audio: bool = False, streamed: bool = False
+    ) -> list[ScheduledRequest[Run]]:
+        """One for each candidate, checked and not yet submitted."""
+        codec = None
+        if audio:
+            codec = self._need_codec()
+            check_text("The text", prompt)
+        requests = self._need_prompts().requests(prompt, settings, self.encode_voice, codec, streamed=streamed)
+        self._pipeline.loop.check_width(max(map(len, requests[0].job.prompts)))
+        return list(requests)
+
+    def _prepare(
+        self, prompt: object, settings: Mapping[str, object], *, audio: bool = False, streamed: bool = False
+    ) -> Callable[..., Handle]:
+        """The first half of `submit`: check a request. Calling the result queues it."""
+        requests = self._requests(prompt, settings, audio=audio, streamed=streamed)
+        return partial(Handle, self._driver, requests, as_list=settings.get("n") is not None)
+
+    def _prepare_fed(self, settings: dict[str, object], *, streamed: bool) -> Callable[..., Handle]:
+        """`_prepare` for speech whose text is yet to come."""
+        self._need_codec()
+        prompts = self._need_prompts()
+        self._resolve_voice(settings)
+        self._pipeline.loop.check_width(prompts.check(settings, self.encode_voice))
+        text = IncrementalText(settings, prompts.sentences, partial(self._requests, audio=True, streamed=streamed))
+        return partial(Handle, self._driver, text=text)
+
+    def _resolve_voice(self, settings: dict[str, object]) -> None:
+        """Read the settings' voice once, for many requests. The transcript goes into it."""
+        if settings.get("voice") is not None and self._plan.decoder.frames:
+            settings["voice"] = resolve_voices(settings["voice"], settings.pop("transcript", None), self.encode_voice)
+
+    def _items(
+        self, prompts: Iterable[Item], settings: dict[str, object]
+    ) -> Iterator[tuple[object, dict[str, object]]]:
         if isinstance(prompts, str | Tensor | Mapping) or not isinstance(prompts, Iterable):
             raise Error("This takes a list of prompts. For a single one, call generate or speak.")
-        if settings.get("voice") is not None and self._plan.decoder.frames:
-            # Read once for all. The transcript goes with it, and so not with an item's own voice.
-            settings["voice"] = resolve_voices(settings["voice"], settings.pop("transcript", None), self.encode_voice)
+        self._resolve_voice(settings)
         for item in prompts:
-            own = dict(item) if isinstance(item, Mapping) else {"prompt": item}
+            own: dict[str, object] = dict(item) if isinstance(item, Mapping) else {"prompt": item}
             yield own.pop("prompt", None), settings | own
 
-    def _tickets(
-        self, prompt: object, settings: Mapping[str, Any], *, audio: bool = False, streamed: bool = False
-    ) -> list[Ticket]:
-        """One for each candidate, checked and not yet submitted."""
-        codec = self._need_codec() if audio else None
-        jobs = self._jobs(check_text("The text", prompt) if audio else prompt, settings)
-        self._engine.check_width(max(map(len, jobs[0].prompts)))
-        return [Ticket(job, codec, streamed=streamed) for job in jobs]
 
-    def _result(self, tickets: list[Ticket], n: int | None) -> Any:
-        raise_if_failed(tickets)
-        results = [_joined(ticket.pieces) if ticket.pieces else self._output(ticket) for ticket in tickets]
-        return results[0] if n is None else results
-
-    def _output(self, ticket: Ticket) -> Output:
-        job = ticket.job
-        reason = ticket.finish_reason
-        assert reason is not None and self._intake is not None
-        if self._plan.decoder.frames:
-            return Output(reason, codes=torch.cat([job.frames(run) for run in job.runs]))
-        (run,) = job.runs
-        tokens = [token for (token,) in run.drawn]
-        text = self._intake.tokenizer.decode(tokens[: run.length])
-        return Output(reason, tokens=torch.tensor(tokens, dtype=torch.int64), text=text)
+def _pieces(submit: Callable[..., Handle], text: Iterable[str] | None = None) -> Generator[Piece, None, None]:
+    """A stream takes no slot until it is first read."""
+    with submit(keep=False) as handle:
+        yield from handle.pieces(text)
 
 
-def _joined(pieces: Sequence[Audio]) -> Audio:
-    return replace(pieces[-1], waveform=torch.cat([piece.waveform for piece in pieces], dim=1))
+def _result_or_error(handle: Handle) -> Result | list[Result] | Error:
+    try:
+        return handle.result()
+    except Error as error:
+        return error

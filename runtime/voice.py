@@ -3,8 +3,9 @@
 import hashlib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +15,8 @@ from torch import Tensor
 from ..artifacts.atomic import new_file
 from ..artifacts.errors import Error, check_number
 from ..artifacts.manifest import Codec
+from .audio import Clip
+from .text.checks import check_text
 
 FORMAT = "1"
 _MARK = "framekiln_voice"
@@ -58,6 +61,26 @@ class Voice:
             raise Error("This voice has no frames. Encode a few seconds of speech.")
         if self.level is not None:
             check_number("A voice's level", self.level, 0, 2**32)
+
+
+Encode = Callable[[Clip], Voice]
+
+
+def resolve_voices(voice: object, transcript: object, encode: Encode) -> list[Voice]:
+    """Voices to clone, or one with a transcript to continue. Each is given as a clip, a `Voice` or its file."""
+    items = [] if voice is None else [voice]
+    voices = []
+    for item in voice if isinstance(voice, list) else items:
+        if isinstance(item, str | os.PathLike) and is_saved_voice(item):
+            item = Voice.load(item)
+        voices.append(item if isinstance(item, Voice) else encode(cast("Clip", item)))  # which checks it
+    if transcript is not None:
+        if not voices:
+            raise Error("A transcript says what a voice clip says, and there is no clip. Give a voice too.")
+        voices[0] = replace(voices[0], transcript=check_text("The transcript", transcript))
+    if len(voices) > 1 and any(voice.transcript is not None for voice in voices):
+        raise Error("A voice with a transcript is continued, and only one can be. Give one voice, or no transcripts.")
+    return voices
 
 
 class RecentVoices:

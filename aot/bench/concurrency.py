@@ -98,7 +98,8 @@ def _crowd(port: int, size: int, frames: int, seconds: float, paced: bool) -> li
     began = time.perf_counter()
     numbers = count()
     enough = [threading.Event() for _ in range(size)]
-    ramp, period = (seconds, seconds) if paced else (_RAMP * seconds, 0.0)
+    ramp = seconds if paced else _RAMP * seconds
+    period = seconds if paced else 0.0
 
     def client(index: int) -> list[_Heard]:
         heard = list[_Heard]()
@@ -107,7 +108,9 @@ def _crowd(port: int, size: int, frames: int, seconds: float, paced: bool) -> li
             while not all(event.is_set() for event in ([enough[index]] if paced else enough)):
                 time.sleep(max(0, began + ramp * index / size + period * next(turns) - time.perf_counter()))
                 timed = (paced or time.perf_counter() > began + ramp) and not enough[index].is_set()
-                heard += [_listen(port, next(numbers), frames)] * timed
+                utterance = _listen(port, next(numbers), frames)
+                if timed:
+                    heard.append(utterance)
                 if len(heard) == _UTTERANCES:
                     enough[index].set()
         finally:
@@ -135,7 +138,7 @@ def _listen(port: int, number: int, frames: int) -> _Heard:
     underran = False
     for at, length in arrivals:
         underran = underran or at > first + played
-        played = played + length
+        played += length
     return _Heard(arrivals[-1][0] / played, 1e3 * first, underran)
 
 

@@ -1,7 +1,7 @@
 """A masked model timed beside its eager programs: whole requests, alone and in batches, and each stage of one."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,26 +13,20 @@ from ...artifacts.manifest import Plan
 from ...runtime.execution.executor import Executor
 from ...runtime.execution.loader import choose_build, compiled_executor, weight_reader
 from ...runtime.execution.variants import Variants
-from ...runtime.masked.engine import BURST, MaskedEngine, Run
-from ...runtime.masked.model import MaskedModel
+from ...runtime.families.omnivoice.intake import OmniVoiceIntake
+from ...runtime.masked.engine import MaskedEngine, Run
 from ...runtime.masked.settings import MaskedSettings
+from ...runtime.model import Model
 from .. import machine
 from ..backends.compiling import Progress
 from ..eager import eager_executor
 from ..order import Device
 from .first_output import TEXT, sample_voice
-from .stepwise import Report, Timing, Workload, cold_start, hardware, median_ms, weight_bytes
+from .report import MaskedTiming, Report, Timing, Workload
+from .timing import cold_start, hardware, median_ms, weight_bytes
 
 _SECONDS = 6  # of speech
 _STEP_ROWS = 160  # of the prompt, where a step is timed without one: a text and four seconds of voice
-
-
-@dataclass(frozen=True)
-class MaskedTiming(Timing):
-    """A step is one pass over all frames. A real-time factor counts the frames' own seconds, before any finishing."""
-
-    batch_real_time_factors: dict[int, float]  # of that many requests at once: their time over all their audio
-    idle_memory_mb: float  # what is still held after the last request
 
 
 def bench_masked(
@@ -65,19 +59,22 @@ def bench_masked(
             executor = eager_executor(plan, place, weight_reader(bundle, place), variants=Variants.of(bundle, build))
         else:
             executor = compiled_executor(bundle, build, place)
-        model = MaskedModel(bundle, executor, graphs=mode != "eager", low_memory=mode == "low memory")
+        model = Model(bundle, executor, graphs=mode != "eager", low_memory=mode == "low memory")
         traffic = weight_bytes(executor, "masked.pass", "masked.fill")
-        timings.append(_time(mode, model, settings, seconds, traffic / bandwidth))
+        run = _only_run(bundle, model, executor.variants, settings)
+        timing = _time_requests(mode, model, executor.variants, settings, seconds, run.remaining, traffic / bandwidth)
+        del model  # before another engine takes its memory
+        timing.stages_ms.update(_time_stages(executor, run, seconds, graphed=mode in ("bundle", "eager + graph")))
+        timings.append(timing)
         if mode == "bundle":
-            prompt = len(model._tickets(TEXT, settings)[0].job.prompts[0][0])
             larger = step_times(executor, seconds)
-        del model, executor
+        del executor
     return Report(
         family=plan.family,
         dtype=plan.dtype + (f" with {plan.quantize} weights" if plan.quantize else ""),
         hardware=hardware(place),
         torch=str(torch.__version__),
-        workload=Workload(frames, prompt, seconds),
+        workload=Workload(frames, run.prompt_rows, seconds),
         bandwidth_gb_s=bandwidth / 1e9,
         weights_mb_a_step=traffic / 1e6,
         floors_ms={"step": 1e3 * traffic / bandwidth},
@@ -95,7 +92,20 @@ def _frames(plan: Plan, frames: int | None) -> int:
     return usual if frames is None else check_count("steps", frames, 1, context)
 
 
-def _time(mode: str, model: MaskedModel, settings: dict[str, Any], seconds: float, floor: float) -> MaskedTiming:
+def _only_run(bundle: Bundle, model: Model, variants: Variants, settings: dict[str, Any]) -> Run:
+    """The benchmark's request, as the engine gets it."""
+    prompt = bundle.manifest.plan.prompt
+    assert prompt is not None
+    (job,) = OmniVoiceIntake(bundle, prompt, variants).jobs(TEXT, settings, model.encode_voice)
+    if len(job.prompts) > 1:
+        raise Error("The benchmark's request does not fit this bundle's context whole. Lower --steps or --rows.")
+    return job.next_run([])
+
+
+def _time_requests(
+    mode: str, model: Model, variants: Variants, settings: dict[str, Any], seconds: float, steps: int, floor: float
+) -> MaskedTiming:
+    """Whole requests, which each take `steps` steps of at least `floor` seconds."""
     plan = model.manifest.plan
     median = partial(median_ms, device=model.device, seconds=seconds)
     assert plan.decoder.masked is not None
@@ -107,29 +117,31 @@ def _time(mode: str, model: MaskedModel, settings: dict[str, Any], seconds: floa
             if isinstance(result, Error):
                 raise result
 
-    (ticket,) = model._tickets(TEXT, settings)
-    if len(ticket.job.prompts) > 1:
-        raise Error("The benchmark's request does not fit this bundle's context whole. Lower --steps or --rows.")
     requests(1, steps=1)  # warm-up
     spent.clear()
     before = model.metrics.finished.total()
     whole = median(partial(requests, 1))
     repeats = model.metrics.finished.total() - before
-    batches = model._executor.variants.batches
     stages = {f"{name}, a request": 1e3 * time / repeats for name, time in spent.items()}
-    factors = {size: median(partial(requests, size)) / audio_ms / size for size in batches if size > 1}
+    factors = {size: median(partial(requests, size)) / audio_ms / size for size in variants.batches if size > 1}
     memory = machine.peak_memory(model.device) / 1e6, model.resident_bytes / 1e6
     idle = machine.held_memory(model.device) / 1e6
-
-    with model._turn():
-        run: Any = ticket.job.next_run([])
-        step = model._engine.load([run])
-        calls = BURST if model.device.type == "cuda" else 1
-        for name, stage in (("backbone", step.backbone), ("heads and selection", step.fill)):
-            stages[f"{name}, a step"] = median(partial(_repeat, stage, calls), seconds=seconds / 2) / calls
-    step_ms = stages["steps, a request"] / run.remaining
+    step_ms = stages["steps, a request"] / steps
     real_time = whole / audio_ms if plan.codec else None
     return MaskedTiming(mode, step_ms, real_time, whole, stages, *memory, 1e3 * floor / step_ms, factors, idle)
+
+
+def _time_stages(executor: Executor, run: Run, seconds: float, *, graphed: bool) -> dict[str, float]:
+    """The ms of each half of a step."""
+    batch = max(executor.variants.batches)
+    times = {}
+    with executor.active():
+        engine = MaskedEngine(executor, executor.graphs(graphed), batch, batch)
+        step = engine.load([run])
+        for name, stage in (("backbone", step.backbone), ("heads and selection", step.fill)):
+            repeated = partial(_repeat, stage, engine.burst)
+            times[f"{name}, a step"] = median_ms(repeated, executor.device, seconds / 2) / engine.burst
+    return times
 
 
 def _repeat(stage: Callable[[], object], calls: int, _: None) -> None:
@@ -146,7 +158,6 @@ def step_times(executor: Executor, seconds: float) -> dict[str, float]:
     prompt = torch.stack([torch.randint(size, rows, generator=generator) for size in plan.decoder.columns], dim=1)
     request = MaskedSettings.check(plan, {"seed": 0}).request(prompt, _frames(plan, None))
     times = {}
-    steps = min(len(request.quotas), BURST if executor.device.type == "cuda" else 1)
 
     def advance(runs: list[Run]) -> None:
         for batch in engine.batches(runs):
@@ -154,6 +165,7 @@ def step_times(executor: Executor, seconds: float) -> dict[str, float]:
 
     with executor.active():
         engine = MaskedEngine(executor, executor.graphs(), max(batches), max(batches))
+        steps = min(len(request.quotas), engine.burst)
         for size in batches:
             fresh = partial(lambda count: [Run(request) for _ in range(count)], size)
             times[f"batch {size}"] = median_ms(advance, executor.device, seconds, fresh) / steps

@@ -1,105 +1,56 @@
-"""A bundle timed beside its eager programs, in one run."""
+"""A stepwise model timed beside its eager programs: a step, each stage of one, and whole requests."""
 
-import os
-import platform
-import statistics
-import subprocess
-import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any
 
 import torch
 
 from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, check_count
 from ...artifacts.manifest import Plan
-from ...runtime.codecs.causal import CausalCodec
+from ...runtime.codecs.kinds import open_codec
+from ...runtime.codecs.protocol import Span
 from ...runtime.execution.executor import Executor
 from ...runtime.execution.graphs import Graphs
 from ...runtime.execution.loader import choose_build, compiled_executor, weight_reader
 from ...runtime.execution.variants import Variants
 from ...runtime.model import Model
+from ...runtime.scheduling.requests import not_finite
 from ...runtime.scheduling.scheduler import POLL
-from ...runtime.stepwise.engine import Engine, Run, not_finite
+from ...runtime.stepwise.engine import Engine, Run
 from ...runtime.stepwise.settings import Settings
 from ...runtime.stepwise.slots import Request
 from .. import machine
-from ..backends.pool import module_command
+from ..backends.compiling import Progress
 from ..eager import eager_executor
+from ..order import Device
 from .first_output import TEXT, first_output, sample_voice
+from .report import Report, Timing, Workload
+from .timing import cold_start, hardware, median_ms, weight_bytes
 
-_MOST_REPEATS = 50
 _EAGER_STEPS = 8  # with a full bucket, where one can take most of a second
-_TABLES = ("table", "feedback")
 
 
-@dataclass(frozen=True)
-class Workload:
-    steps: int  # frames or tokens generated
-    rows: int  # prompt rows before them
-    seconds: float  # how long each figure is repeated for
-
-
-@dataclass(frozen=True)
-class Timing:
-    """One way of running the model. Times are medians, in ms; a step is a frame or a token."""
-
-    mode: str
-    step_ms: float
-    real_time_factor: float | None  # a whole `speak`: prompt, frames and codec
-    first_output_ms: float | None  # to the first audio for an encoded voice, or to the first token
-    stages_ms: dict[str, float]
-    peak_memory_mb: float
-    resident_mb: float  # the weights and caches within it
-    bandwidth_share: float  # weight bytes a step over step time, as a share of the measured bandwidth
-
-
-@dataclass(frozen=True)
-class Report:
-    family: str
-    dtype: str
-    hardware: str
-    torch: str
-    workload: Workload
-    bandwidth_gb_s: float
-    weights_mb_a_step: float
-    floors_ms: dict[str, float]  # the weights' bytes over that bandwidth: of a step, and of its draws alone
-    batches_ms: dict[str, float]  # the bundle's step with each larger bucket full, and with one guided request
-    cold_start_s: float | None  # in a new process, from after `import torch` and CUDA start-up to the first output
-    timings: list[Timing]
-    batches_peak_mb: dict[str, float] = field(default_factory=dict)  # with each larger bucket full
-    eager_batches_ms: dict[str, float] = field(default_factory=dict)  # of those that fit in memory, with no graph
-
-
-def bench(
-    bundle: str | os.PathLike[str],
-    device: str | torch.device | None = None,
-    *,
-    steps: int | None = None,
-    rows: int | None = None,
-    seconds: float = 2.0,
-    baselines: bool = True,
-    progress: Callable[[str], None] | None = None,
+def bench_stepwise(
+    bundle: Bundle,
+    device: Device | None,
+    steps: int | None,
+    rows: int | None,
+    seconds: float,
+    baselines: bool,
+    report: Progress,
 ) -> Report:
-    """Time one request with the default sampling and its stop suppressed: `steps` steps after `rows` prompt rows."""
-    report = progress or (lambda _: None)
-    opened = Bundle.open(bundle)
-    plan = opened.manifest.plan
+    plan = bundle.manifest.plan
     work = _workload(plan, steps, rows, seconds)
-    if plan.decoder.masked:
-        from .masked import bench_masked  # which builds on this module
-
-        return bench_masked(opened, device, steps, rows, seconds, baselines, report)
-    build, place = choose_build(opened, device)
-    variants = Variants.of(opened, build)
+    build, place = choose_build(bundle, device)
+    variants = Variants.of(bundle, build)
     batches = build.batches
     report("Measuring memory bandwidth and a cold start")
     bandwidth = machine.bandwidth(place)
-    cold = cold_start(opened, place) if plan.decoder.backbone else None
+    cold = cold_start(bundle, place) if plan.decoder.backbone else None
     modes = ["bundle", "eager + graph", "eager"] if place.type == "cuda" else ["bundle", "eager"]
     timings = []
     peaks = dict[str, float]()
@@ -109,10 +60,10 @@ def bench(
         report(f"Timing: {mode}")
         machine.reset_peak_memory(place)
         if mode == "bundle":
-            executor = compiled_executor(opened, build, place)
+            executor = compiled_executor(bundle, build, place)
         else:
-            executor = eager_executor(plan, place, weight_reader(opened, place), variants=variants)
-        model = Model(opened, executor, slots=1, graphs=mode != "eager")
+            executor = eager_executor(plan, place, weight_reader(bundle, place), variants=variants)
+        model = Model(bundle, executor, slots=1, graphs=mode != "eager")
         real_time, first = _time_requests(model, work)
         memory = machine.peak_memory(place) / 1e6, model.resident_bytes / 1e6
         del model
@@ -143,24 +94,11 @@ def bench(
     )
 
 
-def hardware(device: torch.device) -> str:
-    return f"{machine.describe(device)}, Python {platform.python_version()}"
-
-
 def _workload(plan: Plan, steps: int | None, rows: int | None, seconds: float) -> Workload:
     context = plan.decoder.context
-    if not 0 <= seconds <= 3600:
-        raise Error(f"seconds must be from 0 to 3600, not {seconds}.")
     steps = min(125, max(1, context // 4)) if steps is None else check_count("steps", steps, 1, context)
     room = context - steps + 1
     return Workload(steps, min(300, room) if rows is None else check_count("rows", rows, 1, room), seconds)
-
-
-def weight_bytes(executor: Executor, *routines: str) -> int:
-    """What these routines read of the weights. Of a lookup table they read next to nothing."""
-    calls = (call for routine in routines for call in executor.plan.routines.get(routine, []))
-    weights = (item for call in calls for item in call.weights.items())
-    return sum(executor.bound_weight(bound).nbytes for name, bound in weights if not name.startswith(_TABLES))
 
 
 def _weight_bytes(executor: Executor) -> dict[str, int]:
@@ -173,32 +111,6 @@ def _weight_bytes(executor: Executor) -> dict[str, int]:
 
 def _draws_stage(plan: Plan) -> str:
     return "frame part" if plan.decoder.frames else "head"
-
-
-def cold_start(bundle: Bundle, device: torch.device) -> float:
-    for name in bundle.manifest.files if bundle.repository else ():
-        bundle.file(name, quick=True)  # downloading is no part of it
-    command, environment = module_command("aot.bench.first_output")
-    done = subprocess.run([*command, str(bundle.root), str(device)], env=environment, capture_output=True, text=True)
-    if done.returncode:
-        raise Error(f"The bundle did not run in a new process: {done.stderr.strip().rpartition(chr(10))[2]}")
-    return float(done.stdout.split()[-1])
-
-
-def median_ms(
-    run: Callable[[Any], object], device: torch.device, seconds: float, prepare: Callable[[], Any] = lambda: None
-) -> float:
-    """Time `run(prepare())` again and again for about `seconds`, and at least once."""
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while not times or (time.perf_counter() < deadline and len(times) < _MOST_REPEATS):
-        prepared = prepare()
-        machine.synchronize(device)
-        started = time.perf_counter()
-        run(prepared)
-        machine.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return 1e3 * statistics.median(times)
 
 
 def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | None]:
@@ -224,7 +136,7 @@ def _request(executor: Executor, work: Workload, *, guided: bool = False) -> Req
     columns = executor.plan.decoder.columns
     prompts = [
         torch.stack([torch.randint(size, (work.rows,), generator=generator) for size in columns], dim=1)
-        for _ in range(1 + guided)
+        for _ in range(2 if guided else 1)
     ]
     settings = Settings.check(executor.plan, {"seed": 0} | ({"guidance": 2} if guided else {}), None, executor.variants)
     return replace(settings, max_steps=work.steps, min_steps=work.steps, stop_ids=frozenset()).request(*prompts)
@@ -259,10 +171,6 @@ def _time_step(engine: Engine, requests: list[Request], work: Workload) -> float
 
 def step_times(executor: Executor, seconds: float) -> dict[str, float]:
     """The ms of a step with each bucket full, on the benchmark's own workload but for fewer steps."""
-    if executor.plan.decoder.masked:
-        from . import masked  # which builds on this module
-
-        return masked.step_times(executor, seconds)
     work = _workload(executor.plan, min(32, executor.plan.decoder.context // 2), None, seconds)
     with executor.active():
         return _time_batches(executor, executor.variants.batches, work, guided=False)
@@ -326,8 +234,8 @@ def _time_stages(executor: Executor, graphs: Graphs, batch: int, work: Workload)
     stages[_draws_stage(plan)] = each(partial(step.draw, hidden(), controls, request.depth))
     spec = plan.codec
     if spec:
-        codec = CausalCodec(executor, spec, engine.state, graphs)
+        codec = open_codec(executor, spec, batch, graphs)
         codes = torch.randint(spec.codebook_size, (spec.max_chunk, spec.codebooks), generator=generator)
-        stages["codec, first frame"] = median(lambda _: codec.decode(0, 0, codes[:1]))
-        stages["codec, a frame"] = median(lambda _: codec.decode(0, 0, codes)) / len(codes)
+        stages["codec, first frame"] = median(lambda _: codec.decode_many([Span(0, 0, codes[:1])]))
+        stages["codec, a frame"] = median(lambda _: codec.decode_many([Span(0, 0, codes)])) / len(codes)
     return whole, stages

@@ -80,8 +80,8 @@ def observe(executor: Executor, inputs: Tensors, batch: int, pins: Pins, *, free
         logits, count = _play(engine, own, requests, inputs, judge=True)
         # This cuts the free steps off, or makes up for those that a request with NaN in its logits never took.
         parts.append([F.pad(part, (0, 0, 0, forced - part.shape[1]), value=torch.nan) for part in logits])
-        cases = cases + own
-        wrong = wrong + count
+        cases += own
+        wrong += count
     return Observed(cases, [torch.cat(channel) for channel in zip(*parts, strict=True)], wrong)
 
 
@@ -189,8 +189,8 @@ def _batches(plan: Plan, variants: Variants, inputs: Tensors, steps: int) -> Ite
             request.controls[:, layout.RANKED :] = taken // count % 2 == case % 2
             request.draws[: inputs["codes"].shape[1]] = layout.forced(inputs["codes"][case, : len(request.draws)])
             requests.append(request)
-            cases = cases + own
-            taken = taken + len(own)
+            cases += own
+            taken += len(own)
         yield cases, requests
 
 
@@ -198,7 +198,7 @@ def _play(
     engine: Engine, cases: list[int], requests: list[Request], inputs: Tensors, *, judge: bool = False
 ) -> tuple[list[Tensor], int]:
     """Each channel's logits, and the wrong draws. Slots are taken from the top, so that they differ from the rows."""
-    runs = engine.admit_all(reversed(range(len(engine.free))), requests)
+    runs = engine.admit_all(reversed(range(engine.state.slots)), requests)
     slots = [slot for run in runs for slot in run.slots]
     forced = inputs["codes"].shape[1]
     logits: list[list[Tensor]] = []

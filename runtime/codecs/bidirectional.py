@@ -11,21 +11,9 @@ from torch import Tensor
 from ...artifacts.manifest import Codec
 from ..execution.executor import Executor, Routine, State
 from ..execution.graphs import Graphs, buckets
+from ..execution.precision import exact_convolutions
 from .higgs_encoder import HiggsEncoder
-from .protocol import Span
-
-
-@contextmanager
-def exact_convolutions(device: torch.device) -> Iterator[None]:
-    """cuDNN's float32 is TF32 unless it is told otherwise."""
-    backend = torch.backends.cudnn if device.type == "cuda" else torch.backends.mkldnn
-    conv = backend.conv  # type: ignore[attr-defined]
-    before = conv.fp32_precision
-    conv.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        conv.fp32_precision = before
+from .protocol import Span, windows
 
 
 class BidirectionalCodec:
@@ -48,19 +36,15 @@ class BidirectionalCodec:
     def decode(self, codes: Tensor) -> Tensor:
         """The first codebooks' codes [frames, n] -> samples [frames * hop] on the host."""
         spec = self.spec
-        done = 0
         codes = F.pad(codes, (0, spec.codebooks - codes.shape[1]), value=spec.codebook_size)
         pieces = [torch.empty(0, dtype=torch.float32)]
-        while done < len(codes):
-            start = max(0, done - spec.reach)
-            window = codes[start : start + spec.max_chunk]
-            stop = len(window) - spec.reach * (start + len(window) < len(codes))
+        for frames, kept in windows(spec, len(codes)):
+            window = codes[frames]
             self._codes[: len(window)].copy_(window)
             self._length.fill_(len(window))
             with exact_convolutions(self._executor.device):
                 samples = self._windows[min(size for size in self._windows if size >= len(window))]()
-            pieces.append(samples[(done - start) * spec.hop : stop * spec.hop].cpu())
-            done = start + stop
+            pieces.append(samples[kept].cpu())
         return torch.cat(pieces)
 
     def decode_many(self, spans: Sequence[Span]) -> list[Tensor]:

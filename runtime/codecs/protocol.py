@@ -17,6 +17,24 @@ class Span(NamedTuple):
     codes: Tensor
 
 
+class Window(NamedTuple):
+    """One call's share of a long utterance."""
+
+    frames: slice  # that it decodes
+    kept: slice  # of its samples
+
+
+def windows(spec: Codec, frames: int) -> Iterator[Window]:
+    """Cover an utterance with calls, which overlap by as far as the codec looks both ways."""
+    done = 0
+    while done < frames:
+        start = max(0, done - spec.reach)
+        stop = min(frames, start + spec.max_chunk)
+        exact = stop if stop == frames else stop - spec.reach
+        yield Window(slice(start, stop), slice((done - start) * spec.hop, (exact - start) * spec.hop))
+        done = exact
+
+
 class AudioCodec(Protocol):
     """Not thread-safe: its owner holds a lock, and calls it within `executor.active()`."""
 

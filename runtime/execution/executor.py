@@ -4,7 +4,8 @@ Compiled code checks nothing itself. A wrong size reads out of bounds, and a wro
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,9 +13,11 @@ from torch import Tensor
 from ...artifacts.errors import Error
 from ...artifacts.manifest import BATCH, Call, Pins, Plan, Program, Rows
 from .graphs import Graphs
+from .precision import exact_products
 from .variants import Variants
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+T = TypeVar("T")
 _ALIGNMENT = 16
 _CURE = "Load with fewer slots, or build with a smaller --context."
 
@@ -152,13 +155,19 @@ class Executor:
     @contextmanager
     def active(self) -> Iterator[None]:
         """The conditions for running programs, whatever the host application has set: our GPU, and IEEE float32."""
-        on_gpu = self.device.type == "cuda"
-        matmul = torch.backends.cuda.matmul if on_gpu else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode())
-            if on_gpu:
-                stack.enter_context(torch.cuda.device(self.device))
-            if matmul.fp32_precision not in ("none", "ieee"):
-                stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-                matmul.fp32_precision = "ieee"
+        with torch.inference_mode(), self._current_device(), exact_products(self.device):
             yield
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Call `work` as if within `active()`, in a way that no interrupt can leave the thread in inference mode."""
+        # `torch.inference_mode` wraps this guard in Python code, where an interrupt could fall.
+        with torch._C._InferenceMode(True), self._current_device(), exact_products(self.device):
+            return work()
+
+    def empty_cache(self) -> None:
+        """Give unused memory back to the driver. A CPU's large blocks go back to the system by themselves."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _current_device(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()

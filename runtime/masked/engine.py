@@ -19,9 +19,8 @@ from ..execution.graphs import Graphs, buckets
 BURST = 8  # the most steps between looks at the device's output
 _SATURATING_ROWS = 8192  # a GPU gains nothing from a larger pass
 _ROWS_A_REQUEST = 1024  # of a 15 s chunk with its voice, roughly
-_DENSE_ROWS = (
-    512  # Only the GPU's kernel skips other sequences' keys. Elsewhere a larger pass costs more than it saves.
-)
+# Only the GPU's kernel skips other sequences' keys. Elsewhere a larger pass costs more than it saves.
+_DENSE_ROWS = 512
 
 Values = dict[str, Tensor]
 
@@ -40,7 +39,8 @@ class Request:
     @property
     def lengths(self) -> list[int]:
         """The rows of its conditional sequence, and with guidance those of the frames alone."""
-        return [len(self.rows) + len(self.codes), *[len(self.codes)] * (self.controls.guidance != 0)]
+        conditional = len(self.rows) + len(self.codes)
+        return [conditional, len(self.codes)] if self.controls.guidance != 0 else [conditional]
 
 
 @dataclass(eq=False)
@@ -57,6 +57,10 @@ class Run:
         self.codes = self.request.codes
 
     @property
+    def prompt_rows(self) -> int:
+        return len(self.request.rows)
+
+    @property
     def length(self) -> int:
         return len(self.codes)
 
@@ -66,7 +70,7 @@ class Run:
 
     def collect(self, codes: Tensor, steps: int) -> None:
         self.codes = codes
-        self.taken = self.taken + steps
+        self.taken += steps
         if (codes == NOT_FINITE).any():
             self.finish_reason = "error"
         elif not self.remaining:
@@ -163,6 +167,16 @@ class Step(NamedTuple):
     rows: int
 
 
+class Burst(NamedTuple):
+    """Steps that were launched together, and are yet to be read back."""
+
+    runs: Sequence[Run]
+    steps: int
+    rows: int  # of each pass
+    codes: Tensor  # on the device, valid until the next launch
+    values: Values  # what the last `fill` gave
+
+
 class MaskedEngine:
     """Not thread-safe: its owner holds a lock, and calls it within `executor.active()`.
 
@@ -175,24 +189,19 @@ class MaskedEngine:
         self._device = executor.device
         self._graphed = graphs.enabled
         self.state = State(executor.plan, slots, self._device)
-        self.free = list(reversed(range(slots)))
         self.capacity = min(slots, batch)
-        self.launched = 0  # row-steps so far
+        self.burst = BURST if self._device.type == "cuda" else 1  # on a CPU, looking costs nothing
         sparse = executor.compiled and self._device.type == "cuda"
         self._shared_rows = min(_SATURATING_ROWS, self.capacity * _ROWS_A_REQUEST) if sparse else _DENSE_ROWS
-        self._pass, fill, redraw = (executor.routine(f"masked.{n}", self.state) for n in ("pass", "fill", "redraw"))
+        self._pass = executor.routine("masked.pass", self.state)
+        fill = executor.routine("masked.fill", self.state)
+        redraw = executor.routine("masked.redraw", self.state)
         self._fills = {False: [fill], True: [fill, redraw]}
         if self._graphed:
             try:
                 self._capture(graphs)
             except torch.OutOfMemoryError as error:
                 raise Error(f"{self._device} has too little memory for the buckets. Load with low_memory.") from error
-
-    def acquire(self, count: int = 1) -> list[int]:
-        return [self.free.pop() for _ in range(count)]
-
-    def release(self, slots: Sequence[int]) -> None:
-        self.free += slots
 
     def batches(self, runs: Sequence[Run]) -> Iterator[list[Run]]:
         """The runs in order, in groups that can step together. One alone always can."""
@@ -206,17 +215,25 @@ class MaskedEngine:
         yield batch
 
     def advance(self, runs: Sequence[Run], steps: int = BURST) -> Values:
-        """Take up to `steps` steps of one of `batches`. Returns what the last `fill` did."""
+        """`launch` and `collect` in one go. Returns what the last `fill` gave."""
+        burst = self.launch(runs, steps)
+        self.collect(burst)
+        return burst.values
+
+    def launch(self, runs: Sequence[Run], steps: int = BURST) -> Burst:
+        """Start up to `steps` steps of one of `batches`. Nothing waits for the device."""
         steps = min(steps, BURST, *(run.remaining for run in runs))
         step = self.load(runs)
         for _ in range(steps):
             step.backbone()
             values = step.fill()
-        self.launched += steps * step.rows
-        lengths = [run.length for run in runs]
-        for run, codes in zip(runs, step.codes[: sum(lengths)].cpu().split(lengths), strict=True):
-            run.collect(codes, steps)
-        return values
+        return Burst(runs, steps, step.rows, step.codes, values)
+
+    def collect(self, burst: Burst) -> None:
+        """Wait for a burst, and give each run its codes."""
+        lengths = [run.length for run in burst.runs]
+        for run, codes in zip(burst.runs, burst.codes[: sum(lengths)].cpu().split(lengths), strict=True):
+            run.collect(codes, burst.steps)
 
     def load(self, runs: Sequence[Run]) -> Step:
         """Put runs on the device, ready for their next steps."""
@@ -245,7 +262,9 @@ class MaskedEngine:
         most = max(self._shared_rows, 2 * self.decoder.context)
         packed, cells = pack(self.decoder, [], most, most // 2, most)
         packed = packed._replace(starts=torch.zeros(2 * self.capacity + 2, dtype=torch.int64))
-        packed, cells, hidden = self._packed, self._cells, _ = self._on_device(packed, cells)
+        packed, cells, hidden = self._on_device(packed, cells)
+        self._packed = packed
+        self._cells = cells
         self._passes = {
             size: graphs.capture(partial(_pass, self._pass, packed._replace(sequences=packed.sequences[:size]), hidden))
             for size in reversed(buckets(most, 64, 8))

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from .tickets import Ticket
+from .protocols import R
+from .requests import ScheduledRequest
 
 
 def admission_order(caps: Sequence[int], attempt_ids: Sequence[int], groups: Sequence[Hashable]) -> list[int]:
@@ -17,10 +18,12 @@ def admission_order(caps: Sequence[int], attempt_ids: Sequence[int], groups: Seq
     return [index for own in ranked for index in own]
 
 
-def in_admission_order(tickets: Sequence[Ticket]) -> list[Ticket]:
-    """Requests with one prompt are a group: seated together, they share its prefill."""
-    jobs = [ticket.job for ticket in tickets]
-    caps = [job.settings.max_steps for job in jobs]
-    attempt_ids = [int(job.settings.given.get("attempt_id", 0)) + job.candidate for job in jobs]
-    prompts = [job.prompts[0][0].numpy().tobytes() for job in jobs]
-    return [tickets[index] for index in admission_order(caps, attempt_ids, prompts)]
+def in_admission_order(requests: Sequence[ScheduledRequest[R]]) -> Sequence[ScheduledRequest[R]]:
+    """Requests with one prompt are a group: seated together, they share its prefill. Unranked ones keep their order."""
+    ranks = [request.job.rank for request in requests]
+    if None in ranks:
+        return requests
+    caps = [rank.max_tokens for rank in ranks if rank]
+    attempt_ids = [rank.attempt_id for rank in ranks if rank]
+    prompts = [request.job.prompts[0][0].numpy().tobytes() for request in requests]
+    return [requests[index] for index in admission_order(caps, attempt_ids, prompts)]

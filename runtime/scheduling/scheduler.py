@@ -1,229 +1,297 @@
-"""The one scheduler, for frames and tokens alike. A single request is its simplest case."""
+"""Continuous batching, for any loop and any output. A single request is its simplest case.
 
-from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+An interrupt can fall between any two calls. So a slot is free unless a seat has it, with no list of free ones to keep
+right, and a request leaves each queue only once it has been dealt with.
+"""
 
-from torch import Tensor
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import islice
+from typing import Generic
 
-from ..stepwise import repetition
-from ..stepwise.engine import Engine, Run
-from .tickets import Ticket
+from ..codecs.protocol import AudioCodec
+from .metrics import Metrics
+from .protocols import Loop, R
+from .requests import ScheduledRequest
 
 POLL = 8  # the most steps between looks at the device's output
-_MOST_PENDING = 4  # seats that await their prefill while anyone is listening, since seating takes time too
+_MOST_PREFILLING = 4  # seats that await their prefill while anything streams, since seating takes time too
 
 
-@dataclass
-class Metrics:
-    """Totals since the model was loaded. A row-step is one row of a batch for one step."""
-
-    useful_steps: int = 0  # row-steps that a request kept
-    scheduled_steps: int = 0  # row-steps that ran, spare rows and steps beyond a stop included
-    refills: int = 0  # slots given to a request
-    prefilled_rows: int = 0
-    reused_rows: int = 0  # prompt rows copied from another request's slot
-    finished: Counter[str] = field(default_factory=Counter)
+class SeatState(Enum):
+    PREFILLING = auto()
+    READY = auto()  # for the next batch
+    LAUNCHED = auto()  # in the batch that is under way
 
 
 @dataclass(eq=False)
-class _Seat:
-    """A run in its slots."""
+class Seat(Generic[R]):
+    """A chunk of a request in its slots, which it holds until the seat leaves the scheduler's list."""
 
-    ticket: Ticket
+    request: ScheduledRequest[R]
     chunk: int
-    run: Run
-    prefill: Iterator[None] | None = None  # takes one chunk of the prompt at a time, until the run may step
-
-    @cached_property
-    def holdings(self) -> dict[bytes, int]:
-        """The slot of each of its prompts."""
-        return {
-            rows.numpy().tobytes(): slot for slot, rows in zip(self.run.slots, self.run.request.branches, strict=True)
-        }
+    run: R
+    state: SeatState
+    prefill: Iterator[None]  # takes one chunk of the prompt at a time
 
 
-class Scheduler:
-    """Any thread may `submit` and `cancel`. `round` is called by one at a time, within `executor.active()`."""
+class Scheduler(Generic[R]):
+    """Any thread may `submit` and `cancel`. The rest is called under the model's lock.
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.metrics = Metrics()
-        self._loops = repetition.FRAMES if engine.decoder.frames else repetition.TOKENS
-        self._arriving: deque[Ticket] = deque()
-        self._cancelled: deque[Ticket] = deque()
-        self._waiting: list[Ticket] = []  # have chunks that are yet to start, in order of arrival
-        self._seats: list[_Seat] = []  # those that stepped longest ago come first
+    `on_idle` is called whenever the last request has ended.
+    """
+
+    def __init__(
+        self,
+        loop: Loop[R],
+        slots: int,
+        metrics: Metrics,
+        codec: AudioCodec | None = None,
+        on_idle: Callable[[], None] | None = None,
+    ) -> None:
+        self.metrics = metrics
+        self.reserved: dict[object, int] = {}  # slots lent by `reserve`; a holder deletes its own entry, in any thread
+        self._loop = loop
+        self._slots = slots
+        self._codec = codec
+        self._on_idle = on_idle
+        self._arriving: deque[ScheduledRequest[R]] = deque()
+        self._cancelled: deque[ScheduledRequest[R]] = deque()
+        self._dropped: deque[object] = deque()  # gets an entry when a request's owner is collected
+        self._open: dict[ScheduledRequest[R], None] = {}  # in order of arrival
+        self._seats: list[Seat[R]] = []  # those that stepped longest ago come first
+        self._failure: BaseException | None = None  # of a round whose requests have not all been told
 
     @property
     def idle(self) -> bool:
-        return not (self._arriving or self._waiting or self._seats)
+        return not (self._arriving or self._open)
 
     @property
-    def _listening(self) -> bool:
-        return any(seat.ticket.streamed and not seat.prefill for seat in self._seats)
+    def has_cancellations(self) -> bool:
+        return bool(self._cancelled)
 
-    def submit(self, ticket: Ticket) -> None:
-        self._arriving.append(ticket)
+    @property
+    def has_async_readers(self) -> bool:
+        return any(request.notify for request in (*self._arriving, *self._open))
 
-    def cancel(self, ticket: Ticket) -> None:
-        """Its slots are free from the next round."""
-        if not ticket.done:
-            self._cancelled.append(ticket)
+    @property
+    def free_slots(self) -> list[int]:
+        return list(self._free_slots())
+
+    def submit(self, request: ScheduledRequest[R], owner: object = None) -> None:
+        """Queue a request. If its `owner` is collected first, the next round cancels it."""
+        if owner is not None:
+            request.owner = weakref.ref(owner, self._dropped.append)
+        self._arriving.append(request)
+
+    def cancel(self, request: ScheduledRequest[R]) -> None:
+        """Its slots are free from the next round or `reap`."""
+        if not request.done:
+            self._cancelled.append(request)
+
+    def reserve(self, holder: object) -> int | None:
+        """Lend a slot for work outside the loop. If none is free, run a round towards that, and maybe return None."""
+        if not self._free_count():
+            self.round(urgent=True)
+        slot = next(self._free_slots(), None)
+        if slot is not None:
+            self.reserved[holder] = slot
+        return slot
 
     def round(self, *, urgent: bool = False) -> bool:
-        """Drop what was cancelled, fill free slots, prefill, and advance one batch. Returns whether anything ran.
+        """Drop what was cancelled, fill free slots, prefill, and advance one batch. Returns whether there was work.
 
-        A stream that is far ahead of its listener rests. If its slot is wanted or the round is `urgent`, it first ends
+        A stream that is far ahead of its reader pauses. If its slot is wanted or the round is `urgent`, it first ends
         the chunk that it is in.
         """
-        seated: set[Ticket] = set()
         try:
-            self.tidy()
+            self.reap()
             starved = self._seat_waiting()
-            seated = {seat.ticket for seat in self._seats}
             prefilled = self._prefill()
-            ready = [seat for seat in self._seats if not seat.prefill and (urgent or starved or not seat.ticket.ahead)]
+            ready = [seat for seat in self._seats if seat.state is SeatState.READY]
+            if not (urgent or starved):
+                ready = [seat for seat in ready if not seat.request.backpressured]
             if ready:
                 self._advance(self._batch(ready))
-            return bool(ready) or prefilled
+            return bool(ready) or prefilled or starved
         except BaseException as failure:  # an interrupt too: the slots' state is now anyone's guess
-            for ticket in seated | {seat.ticket for seat in self._seats}:
-                if ticket.done:
-                    continue
-                ticket.failure = failure
-                self._end(ticket, "error")
+            self._failure = failure
+            self._recover()
             raise
 
-    def tidy(self) -> None:
-        """Take in what other threads have submitted and cancelled."""
-        cancelled = [self._cancelled.popleft() for _ in range(len(self._cancelled))]  # these have all arrived
+    def reap(self) -> None:
+        """Take in what other threads have submitted, cancelled and dropped."""
+        if self._failure is not None:
+            self._recover()
+        cancelled = len(self._cancelled)  # these have all arrived
         while self._arriving:
-            self._waiting.append(self._arriving.popleft())
-        for ticket in cancelled:
-            if not ticket.done:
-                self._end(ticket, "cancelled")
+            self._open[self._arriving[0]] = None
+            self._arriving.popleft()
+        for _ in range(cancelled):
+            self._end(self._cancelled[0], "cancelled")
+            self._cancelled.popleft()
+        while self._dropped:
+            dropped = len(self._dropped)
+            for request in list(self._open):
+                if request.owner is not None and request.owner() is None:
+                    self._end(request, "cancelled")
+            for _ in range(dropped):
+                self._dropped.popleft()
 
-    def _next_in_line(self) -> Ticket | None:
+    def _recover(self) -> None:
+        """End every request that a broken round may have touched. If this is interrupted, the next `reap` does it."""
+        seated = {seat.request for seat in self._seats}
+        for request in list(self._open):
+            if request in seated or request.done or request.failure or request.job.finish_reason:
+                if not request.done:
+                    request.failure = self._failure
+                self._end(request, "error")
+        self._failure = None
+
+    def _free_count(self) -> int:
+        return self._slots - len(self.reserved) - sum(len(seat.run.slots) for seat in self._seats)
+
+    def _free_slots(self) -> Iterator[int]:
+        taken = {slot for seat in self._seats for slot in seat.run.slots}
+        taken.update(self.reserved.values())
+        return (slot for slot in range(self._slots) if slot not in taken)
+
+    def _prefilling(self) -> list[Seat[R]]:
+        return [seat for seat in self._seats if seat.state is SeatState.PREFILLING]
+
+    def _prefilled_runs(self) -> Iterator[R]:
+        return (seat.run for seat in self._seats if seat.state is not SeatState.PREFILLING)
+
+    def _any_stream_running(self) -> bool:
+        return any(seat.request.streamed and seat.state is SeatState.READY for seat in self._seats)
+
+    def _next_in_line(self) -> ScheduledRequest[R] | None:
         """First come, first served, but a long text takes further slots only when no other request wants one."""
-        seated = {seat.ticket for seat in self._seats}
+        seated = {seat.request for seat in self._seats}
         further = None
-        for ticket in (ticket for ticket in self._waiting if ticket.job.may_start and not ticket.ahead):
-            if ticket not in seated:
-                return ticket
-            further = further or (None if ticket.streamed else ticket)
+        for request in self._open:
+            if not request.job.may_start or request.backpressured:
+                continue
+            if request not in seated:
+                return request
+            if further is None and not request.streamed:
+                further = request
         return further
 
     def _seat_waiting(self) -> bool:
-        """Returns whether a request is left waiting for a slot."""
-        while ticket := self._next_in_line():
-            if ticket.job.width > len(self._engine.free):
+        """Fill the free slots. Returns whether a request is left waiting for one."""
+        while (request := self._next_in_line()) is not None:
+            if request.job.width > self._free_count():
                 return True
-            job = ticket.job
-            pending = [seat for seat in self._seats if seat.prefill]
-            if len(pending) >= _MOST_PENDING and self._listening and not self._cannot_wait(ticket, pending[-1]):
+            prefilling = self._prefilling()
+            crowded = len(prefilling) >= _MOST_PREFILLING and self._any_stream_running()
+            if crowded and not self._loop.must_copy_now(request.job.prompts[0][0], prefilling[-1].run):
                 break
-            run = job.next_run(self._engine.acquire(job.width))
-            self._seats.append(_Seat(ticket, len(job.runs), run, self._prefilling(run)))
-            job.runs.append(run)
-            ticket.started()
-            self.metrics.refills += len(run.slots)
-            if len(job.runs) == len(job.prompts):
-                self._waiting.remove(ticket)
+            self._seat(request)
         return False
 
-    def _cannot_wait(self, ticket: Ticket, ahead: _Seat) -> bool:
-        """Whether it has the prompt of the seat `ahead`, whose first step will overwrite what it could copy."""
-        return bool(self._engine.decoder.recurrent) and ticket.job.prompts[0][0].numpy().tobytes() in ahead.holdings
+    def _seat(self, request: ScheduledRequest[R]) -> None:
+        job = request.job
+        try:
+            run = job.next_run(list(islice(self._free_slots(), job.width)))
+        except Exception as failure:  # it fails alone, or it would stay first in line and fail every round
+            request.failure = failure
+            self._end(request, "error")
+            return
+        prefill = self._loop.prefill(run, self._prefilled_runs)
+        state = SeatState.READY if prefill is None else SeatState.PREFILLING
+        self._seats.append(Seat(request, len(job.runs), run, state, prefill or iter(())))
+        job.runs.append(run)
+        self.metrics.refills += len(run.slots)
 
     def _prefill(self) -> bool:
-        """While anyone is listening, one chunk a round. Returns whether there was any to do."""
-        pending = [seat for seat in self._seats if seat.prefill]
-        listening = self._listening
-        spent = False
-        for seat in pending:
-            if spent and any(self._holder(rows) is None for rows in seat.run.request.branches):  # a copy is quick
+        """Chunked prefill: while anything streams, one chunk a round. Returns whether there was any to do."""
+        prefilling = self._prefilling()
+        if not prefilling:
+            return False
+        streaming = self._any_stream_running()
+        copies_only = False  # a copy is quick, so it may still hold a stream up
+        for seat in prefilling:
+            if copies_only and not self._loop.is_cached(seat.run, self._prefilled_runs()):
                 break
-            for _ in seat.prefill or ():
-                if listening:
+            for _ in seat.prefill:
+                if streaming:
                     return True
-            seat.prefill = None
-            spent |= listening or seat.ticket.streamed
-        return bool(pending)
+            seat.state = SeatState.READY
+            seat.prefill = iter(())
+            if streaming or seat.request.streamed:
+                copies_only = True
+        return True
 
-    def _prefilling(self, run: Run) -> Iterator[None]:
-        """Yields between chunks."""
-        chunks = 0
-        for slot, rows in zip(run.slots, run.request.branches, strict=True):
-            source = self._holder(rows)
-            if source is not None:
-                self._engine.copy_prefill(source, slot, len(rows) - 1)
-                self.metrics.reused_rows += len(rows) - 1
-                continue
-            for start in self._engine.prefill_starts(rows):
-                if chunks:
-                    yield
-                chunks += 1
-                self.metrics.prefilled_rows += self._engine.prefill(slot, rows, start)
-        self._engine.start(run)
+    def _batch(self, ready: list[Seat[R]]) -> list[Seat[R]]:
+        """As many as can step together. With more slots than that, they go round-robin."""
+        if self._loop.incremental:  # a stream that has just begun has the least audio in hand, so it goes first
+            ready.sort(key=lambda seat: min(seat.run.length, POLL) if seat.request.streamed else POLL)
+        seats = {seat.run: seat for seat in ready}
+        return [seats[run] for run in self._loop.batch(list(seats))]
 
-    def _holder(self, rows: Tensor) -> int | None:
-        """The slot of a running request that has this very prompt."""
-        prompt = rows.numpy().tobytes()
-        holders = (seat for seat in self._seats if not seat.prefill and prompt in seat.holdings)
-        return next((seat.holdings[prompt] for seat in holders if self._engine.holds_prefill(seat.run)), None)
-
-    def _batch(self, ready: list[_Seat]) -> list[_Seat]:
-        """As many as fit one bucket and one sampling variant. With more slots than that, they take turns."""
-        # A stream that has just begun has the least audio in hand, so it does not wait its turn.
-        ready.sort(key=lambda seat: min(len(seat.run.drawn), POLL) if seat.ticket.streamed else POLL)
-        batch = []
-        room = self._engine.capacity
-        variants = ready[0].run.request.variants
-        for seat in ready:
-            if len(seat.run.slots) <= room and variants & seat.run.request.variants:
-                batch.append(seat)
-                room = room - len(seat.run.slots)
-                variants = variants & seat.run.request.variants
-        return batch
-
-    def _advance(self, batch: list[_Seat]) -> None:
-        runs = [seat.run for seat in batch]
-        before = [len(seat.run.drawn) for seat in batch]
-        hurried = any(seat.prefill for seat in self._seats)
-        steps = 1 if hurried else min(POLL, *(seat.ticket.due(seat.chunk) or POLL for seat in batch))
-        launched = self._engine.launched
-        self._engine.advance(runs, steps)
-        self.metrics.scheduled_steps += self._engine.launched - launched
-        for seat, run, had in zip(batch, runs, before, strict=True):
-            end = self._loops.end(run.drawn, max(had, seat.ticket.job.settings.min_steps))
-            if end:
-                del run.drawn[end:]
-                run.finish_reason = "repetition"
-            self.metrics.useful_steps += (len(run.drawn) - had) * len(run.slots)
-        Ticket.decode_many((seat.ticket, seat.chunk) for seat in batch)
-        self._settle(batch)
-
-    def _settle(self, batch: list[_Seat]) -> None:
-        """After a batch has stepped: free the slots of runs that have ended, and hand over what is new."""
-        for seat in batch:
-            self._seats.remove(seat)
-            if seat.run.finish_reason:
-                self._engine.release(seat.run.slots)
-            else:
-                self._seats.append(seat)
-        for ticket in dict.fromkeys(seat.ticket for seat in batch):
-            ticket.hand_over()
-            reason = ticket.job.finish_reason
+    def _advance(self, batch: list[Seat[R]]) -> None:
+        started = time.perf_counter()
+        self._step(batch)
+        self.metrics.add_time("steps", started)
+        decoded = self._decode(batch)
+        started = time.perf_counter()
+        requests = dict.fromkeys(seat.request for seat in batch)
+        for request in requests:
+            request.publish()
+        if decoded:
+            self.metrics.add_time("finishing", started)
+        self._requeue(batch)
+        for request in requests:
+            reason = request.job.finish_reason
             if reason:
-                self._end(ticket, reason)
+                self._end(request, reason)
 
-    def _end(self, ticket: Ticket, reason: str) -> None:
-        for seat in [seat for seat in self._seats if seat.ticket is ticket]:
-            self._seats.remove(seat)
-            self._engine.release(seat.run.slots)
-        if len(ticket.job.runs) < len(ticket.job.prompts):
-            self._waiting.remove(ticket)
-        self.metrics.finished[reason] += 1
-        ticket.end(reason)
+    def _step(self, batch: list[Seat[R]]) -> None:
+        """Take as many steps as can go before a stream's next piece is due, or a prompt's next chunk."""
+        steps = 1 if self._prefilling() else POLL
+        for seat in batch:
+            seat.state = SeatState.LAUNCHED
+            if seat.request.streamed:
+                steps = min(steps, seat.request.sink.steps_due(seat.chunk) or POLL)
+        collect = self._loop.launch([seat.run for seat in batch], steps)
+        collect()
+
+    def _decode(self, batch: list[Seat[R]]) -> bool:
+        """Send the batch's new frames through the codec together, while they have their slots. Returns if any went."""
+        if self._codec is None:
+            return False
+        started = time.perf_counter()
+        wanted = [seat.request.sink.spans(seat.chunk) for seat in batch]
+        spans = [span for own in wanted for span in own]
+        if not spans:
+            return False
+        waveforms = iter(self._codec.decode_many(spans))
+        for seat, own in zip(batch, wanted, strict=True):
+            if own:
+                seat.request.sink.receive(seat.chunk, list(islice(waveforms, len(own))))
+        self.metrics.add_time("codec", started)
+        return True
+
+    def _requeue(self, batch: list[Seat[R]]) -> None:
+        """Move a batch that has stepped to the back, but for the runs that have ended, whose slots are then free."""
+        others = [seat for seat in self._seats if seat.state is not SeatState.LAUNCHED]
+        self._seats = others + [seat for seat in batch if not seat.run.finish_reason]
+        for seat in batch:
+            seat.state = SeatState.READY
+
+    def _end(self, request: ScheduledRequest[R], reason: str) -> None:
+        """Safe to repeat: a request keeps the first reason that it was given."""
+        self._seats = [seat for seat in self._seats if seat.request is not request]
+        request.owner = None
+        if not request.done:
+            self.metrics.finished[reason] += 1
+            request.finish_reason = reason
+        request.wake_reader()
+        self._open.pop(request, None)
+        if self._on_idle is not None and self.idle:
+            self._on_idle()

@@ -1,4 +1,4 @@
-"""A model, with a thread that runs its scheduler so that no request has to."""
+"""A model behind the routes: its queue, its voices, and whether it is fit to serve."""
 
 import asyncio
 import io
@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,11 @@ from typing import Any
 from ...artifacts.errors import Error, UnknownError, check_count
 from ..audio import Audio
 from ..model import Model
-from ..scheduling.tickets import Ticket
-from ..scheduling.turns import raise_if_failed
+from ..scheduling.handle import Handle
 from .metrics import Meters
 from .requests import RefusalError, SpeechRequest, not_taken, read_data_url
 from .voices import Voices
 
-_REST = 0.05  # seconds between rounds while every stream is far ahead of its listener
 _RETRY = 1.0  # seconds between trials after a failure
 _TRIAL: dict[str, Any] = {"text": "Hello.", "min_frames": 1, "max_frames": 1}
 
@@ -43,20 +41,17 @@ class Service:
         self.limits = limits
         self.voices = Voices(model, voices)
         self.open = 0  # requests
-        self.failure: Exception | None = None  # of the last round that had work
+        self.failure: BaseException | None = None  # what broke the model, until a trial request works again
         self.meters = Meters(model, lambda: self.open)
-        self._scheduler = model._turn.scheduler
-        self._work = threading.Event()
-        self._closed = False
-        self._clerk = ThreadPoolExecutor(1, "framekiln-intake")
-        self._thread = threading.Thread(target=self._drive, name="framekiln-scheduler", daemon=True)
-        self._thread.start()
+        self._closed = threading.Event()
+        self._intake = ThreadPoolExecutor(1, "framekiln-intake")
+        self._trials: threading.Thread | None = None
 
     def close(self) -> None:
-        self._closed = True
-        self._work.set()
-        self._thread.join()
-        self._clerk.shutdown()
+        self._closed.set()
+        if self._trials is not None:
+            self._trials.join()
+        self._intake.shutdown()
 
     @contextmanager
     def place(self) -> Iterator[None]:
@@ -69,13 +64,13 @@ class Service:
         finally:
             self.open -= 1
 
-    async def take_in(self, request: SpeechRequest) -> Ticket:
+    async def submit(self, request: SpeechRequest) -> Handle:
         """Requests with no clip to wait for share one thread. Many would crowd the scheduler out of the interpreter."""
-        threads = None if request.ref_audio else self._clerk
-        return await asyncio.get_running_loop().run_in_executor(threads, self.ticket, request)
+        threads = None if request.ref_audio else self._intake
+        return await asyncio.get_running_loop().run_in_executor(threads, self._submit, request)
 
-    def ticket(self, request: SpeechRequest) -> Ticket:
-        """Check a request, and encode its clip. This blocks."""
+    def _submit(self, request: SpeechRequest) -> Handle:
+        """Check a request, encode its clip and queue it. This blocks."""
         if len(request.input) > self.limits.text:
             raise Error(
                 f"input has {len(request.input)} characters, and this server takes {self.limits.text}. Split it."
@@ -86,7 +81,7 @@ class Service:
         if request.speed != 1 and self.tempo(request) == 1:
             settings["speed"] = request.speed
         try:
-            return self.model._tickets(request.input, settings, audio=True, streamed=request.stream)[0]
+            return self.model.submit(request.input, audio=True, stream=request.stream, keep=False, **settings)
         except UnknownError as error:
             if not error.what.startswith("setting"):
                 raise
@@ -96,44 +91,27 @@ class Service:
         """The change of speed that is left to the encoder. A masked model sets its own pace, which sounds better."""
         return 1.0 if self.model.manifest.plan.decoder.masked and request.duration is None else request.speed
 
-    async def pieces(self, ticket: Ticket) -> AsyncGenerator[Audio, None]:
-        """Run a ticket. Closing this cancels it."""
-        loop = asyncio.get_running_loop()
-        news = asyncio.Event()
-
-        def notify() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(news.set)
-
-        ticket.notify = notify
-        self._scheduler.submit(ticket)
-        self._work.set()
+    async def pieces(self, handle: Handle) -> AsyncGenerator[Audio, None]:
+        """A request's audio. Closing this cancels it."""
         try:
-            while not ticket.done or ticket.pieces:
-                if ticket.pieces:
-                    yield ticket.pieces.popleft()
-                else:
-                    await news.wait()
-                    news.clear()
-        finally:
-            self._scheduler.cancel(ticket)
-            self._work.set()
-        try:
-            raise_if_failed([ticket])
+            with handle:
+                async for piece in handle:
+                    assert isinstance(piece, Audio)
+                    yield piece
         except Error as error:
+            if handle.failure is not None and self.failure is None:
+                self.failure = handle.failure
+                self._trials = threading.Thread(target=self._try_until_fit, name="framekiln-trial", daemon=True)
+                self._trials.start()
             raise RefusalError(500, str(error)) from error
 
-    def _drive(self) -> None:
-        while not self._closed:
-            self._work.clear()
+    def _try_until_fit(self) -> None:
+        """A server that is not ready gets no requests to prove itself on, so it makes its own."""
+        while not self._closed.wait(_RETRY):
             try:
-                if self.failure is not None:  # a server that is not ready gets no requests to prove itself on
-                    self.model.speak(**_TRIAL)
-                ran = self.model._turn.round()
+                self.model.speak(**_TRIAL)
+            except Exception:
+                logging.getLogger("framekiln").exception("A trial request failed")
+            else:
                 self.failure = None
-            except Exception as failure:  # its requests have been told
-                logging.getLogger("framekiln").exception("A round of the scheduler failed")
-                self.failure = failure
-                ran = False
-            if not ran:
-                self._work.wait(_RETRY if self.failure else None if self._scheduler.idle else _REST)
+                return

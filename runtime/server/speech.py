@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..scheduling.tickets import Ticket
+from ..scheduling.handle import Handle
 from .encoding import KINDS, Encoder
 from .requests import RefusalError, SpeechRequest, shutting_down
 from .service import Service
@@ -54,11 +54,11 @@ class SpeechResponse(Response):
         service = self._service
         request = self._request
         began = time.perf_counter()
-        ticket = await service.take_in(request)
+        handle = await service.submit(request)
         events = request.stream_format == "sse"
         encoder = Encoder(request.response_format, service.tempo(request), streamed=request.stream)
         heard = False
-        async with aclosing(service.pieces(ticket)) as pieces:
+        async with aclosing(service.pieces(handle)) as pieces:
             async for piece in pieces:
                 if not heard:
                     service.meters.first_audio.observe(time.perf_counter() - began)
@@ -68,7 +68,7 @@ class SpeechResponse(Response):
                 body = encoder.feed(piece) if encoder.is_quick(piece) else await run_in_threadpool(encoder.feed, piece)
                 if events:
                     body = _event("delta", audio=base64.b64encode(body).decode()) if body else b""
-                    body += _event("done", usage=_usage(ticket), finish_reason=last) if last else b""
+                    body += _event("done", usage=_usage(handle), finish_reason=last) if last else b""
                 if body or last:
                     await self._send(send, body, last, "text/event-stream" if events else None)
 
@@ -88,8 +88,7 @@ def _event(kind: str, **fields: object) -> bytes:
     return f"data: {json.dumps({'type': f'speech.audio.{kind}', **fields})}\n\n".encode()
 
 
-def _usage(ticket: Ticket) -> dict[str, int]:
+def _usage(handle: Handle) -> dict[str, int]:
     """Prompt rows and frames stand for tokens."""
-    rows = sum(len(run.request.rows) for run in ticket.job.runs)
-    frames = sum(run.length for run in ticket.job.runs)
+    rows, frames = handle.usage
     return {"input_tokens": rows, "output_tokens": frames, "total_tokens": rows + frames}

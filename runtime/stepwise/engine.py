@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,14 +18,7 @@ from .slots import Request, Slots
 from .step import Step, Trace
 
 
-def not_finite() -> Error:
-    return Error(
-        "The model's logits became NaN or infinite. Run `framekiln verify` on the bundle; "
-        "if it is float16, rebuild it with --dtype bfloat16 or float32."
-    )
-
-
-@dataclass
+@dataclass(eq=False)
 class Run:
     """A request in its slot; a guided one has a second, for the neutral branch."""
 
@@ -32,6 +26,15 @@ class Run:
     slots: Sequence[int]
     drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
     finish_reason: str | None = None
+    min_steps: int = 0  # before which no repetition ends it
+
+    @cached_property
+    def slot_of_prompt(self) -> dict[bytes, int]:
+        return {rows.numpy().tobytes(): slot for slot, rows in zip(self.slots, self.request.branches, strict=True)}
+
+    @property
+    def prompt_rows(self) -> int:
+        return len(self.request.rows)
 
     @property
     def position(self) -> int:
@@ -57,6 +60,14 @@ class Run:
                 return
         if not self.remaining:
             self.finish_reason = "length"
+
+
+class Burst(NamedTuple):
+    """Steps that were launched together, and are yet to be read back."""
+
+    runs: Sequence[Run]
+    steps: int
+    trace: Trace  # of the last, valid until the next launch
 
 
 class Engine:
@@ -89,7 +100,6 @@ class Engine:
         most_rows = (executor.plan.programs[call.program].dimensions["count"].most for call in calls)
         self._prefill_chunk = prefill_chunk and min(prefill_chunk, *most_rows)
         self.launched = 0  # row-steps so far
-        self.free = list(reversed(range(slots)))
         self.capacity = min(slots, max(batches))  # rows that can advance together
         largest = min(size for size in batches if size >= self.capacity)
         sizes = sorted((size for size in batches if size <= largest), reverse=True)  # the rest fit the first's memory
@@ -113,12 +123,6 @@ class Engine:
         if rows > self.capacity:
             raise Error("Guidance takes two rows of a batch. Load with two slots or more.")
 
-    def acquire(self, count: int = 1) -> list[int]:
-        return [self.free.pop() for _ in range(count)]
-
-    def release(self, slots: Sequence[int]) -> None:
-        self.free += slots
-
     def admit(self, slots: Sequence[int], request: Request) -> Run:
         """Prefill and start a request in one go."""
         return self.admit_all(slots, [request])[0]
@@ -129,7 +133,8 @@ class Engine:
         holders = dict[bytes, int]()
         runs = []
         for request in requests:
-            runs.append(run := Run(request, [next(free) for _ in request.branches]))
+            run = Run(request, [next(free) for _ in request.branches])
+            runs.append(run)
             for slot, rows in zip(run.slots, request.branches, strict=True):
                 source = holders.setdefault(rows.numpy().tobytes(), slot)
                 if source != slot:
@@ -173,22 +178,35 @@ class Engine:
         return run
 
     def advance(self, runs: Sequence[Run], steps: int) -> Trace:
-        """Take up to `steps` steps of unfinished runs together. Returns the last step's trace, valid until the next.
+        """`launch` and `collect` in one go. Returns the last step's trace, valid until the next."""
+        burst = self.launch(runs, steps)
+        self.collect(burst)
+        return burst.trace
 
-        A GPU takes all the steps before anything is read back, and steps beyond a stop are dropped. On a CPU reading
-        costs nothing, so this returns as soon as one run finishes.
+    def launch(self, runs: Sequence[Run], steps: int) -> Burst:
+        """Start up to `steps` steps of unfinished runs together.
+
+        A GPU is given all the steps, and nothing waits for it. On a CPU reading costs nothing, so each step but the
+        last is collected here, and they end as soon as one run finishes.
         """
         step = self.step_for(runs)
         step.seat(run.slots for run in runs)
         steps = min(steps, *(run.remaining for run in runs))
-        burst = steps if self._device.type == "cuda" else 1
-        for _ in range(0, steps, burst):
-            trace = self._launch(step, runs, burst)
-            for run, drawn in zip(runs, self._read(runs, burst).tolist(), strict=True):
-                run.collect(drawn)
+        if self._device.type == "cuda":
+            return self._replay(step, runs, steps)
+        burst = self._replay(step, runs, 1)
+        for _ in range(steps - 1):
+            self.collect(burst)
             if any(run.finish_reason for run in runs):
-                break
-        return trace
+                return burst._replace(steps=0)
+            burst = self._replay(step, runs, 1)
+        return burst
+
+    def collect(self, burst: Burst) -> None:
+        """Wait for a burst, and give each run what it drew. Steps beyond a stop are dropped."""
+        if burst.steps:
+            for run, drawn in zip(burst.runs, self._read(burst.runs, burst.steps).tolist(), strict=True):
+                run.collect(drawn)
 
     def step_for(self, runs: Sequence[Run]) -> Step:
         """The smallest bucket that fits, in the first sampling variant that suits all the runs. There must be one."""
@@ -196,14 +214,14 @@ class Engine:
         variant = min(frozenset.intersection(*(run.request.variants for run in runs)))
         return self._steps[min(size for size, _ in self._steps if size >= rows), variant]
 
-    def _launch(self, step: Step, runs: Sequence[Run], steps: int) -> Trace:
+    def _replay(self, step: Step, runs: Sequence[Run], steps: int) -> Burst:
         reach = max(len(rows) + len(run.drawn) for run in runs for rows in run.request.branches)
         self.launched += steps * len(step.batch)
         depth = max(run.request.depth for run in runs)
         replay = self._replays[step, min(captured for captured in self._depths if captured >= depth)]
         for taken in range(steps):
             trace = replay() if self._graphed else step(reach + taken, depth)
-        return trace
+        return Burst(runs, steps, trace)
 
     def _read(self, runs: Sequence[Run], steps: int) -> Tensor:
         return torch.stack([self.slots.output[run.slots[0], run.position : run.position + steps] for run in runs])

@@ -1,24 +1,41 @@
 """The frame part alone, for a caller who runs a backbone of their own."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...artifacts.errors import Error
-from .engine import Engine, Run, not_finite
+from ..execution.executor import Executor
+from ..scheduling.driver import Driver
+from ..scheduling.requests import not_finite
+from .engine import Engine, Run
 from .intake import check_length, check_rows
-from .settings import STOP, Settings
+from .settings import FRAME_PART_SETTINGS, STOP, Settings
+
+
+def open_frame_sampler(
+    executor: Executor, driver: Driver, settings: Mapping[str, object], *, graphs: bool
+) -> "FrameSampler":
+    plan = executor.plan
+    variants = executor.variants
+    if plan.decoder.masked:
+        raise Error(f"{plan.family} fills all frames at once and has no frame part. Use generate or speak.")
+    if plan.decoder.frames is None:
+        raise Error(f"This bundle is a text model ({plan.family}) and has no frames. Use generate.")
+    checked = Settings.check(plan, settings, FRAME_PART_SETTINGS, variants)
+    engine = driver.run(lambda: Engine(executor, executor.graphs(graphs), variants, max(variants.batches), None))
+    return FrameSampler(engine, checked, driver)
 
 
 class FrameSampler:
     """Made by `Model.frame_sampler`. It keeps each row's step count and penalty history until `reset`."""
 
-    def __init__(self, engine: Engine, settings: Settings, turn: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, engine: Engine, settings: Settings, driver: Driver) -> None:
         self._engine = engine
-        self._turn = turn
+        self._driver = driver
         self._settings = replace(settings, max_steps=settings.decoder.context, stop_ids=frozenset())
         if settings.decoder.suppress_stop:
             self._settings = replace(self._settings, min_steps=settings.decoder.context)
@@ -42,14 +59,16 @@ class FrameSampler:
         the conditional rows and then as many neutral ones, and the results have half its rows.
         """
         count = self._check(hidden)
-        with self._turn():
-            self._runs = self._runs or [self._admit(row, count) for row in range(count)]
-            self._engine.slots.hidden[: len(hidden)].copy_(hidden.detach())
-            self._engine.advance(self._runs, 1)
+        self._driver.run(partial(self._step, hidden, count))
         if any(run.finish_reason == "error" for run in self._runs):
             raise not_finite()
         drawn = torch.tensor([run.drawn[-1] for run in self._runs], device=hidden.device)
         return drawn[:, 1 : self._settings.depth].contiguous(), drawn[:, 0] == STOP
+
+    def _step(self, hidden: Tensor, count: int) -> None:
+        self._runs = self._runs or [self._admit(row, count) for row in range(count)]
+        self._engine.slots.hidden[: len(hidden)].copy_(hidden.detach())
+        self._engine.advance(self._runs, 1)
 
     def _check(self, hidden: Tensor) -> int:
         """Return the number of utterances."""

@@ -1,27 +1,31 @@
 """What a caller passes, checked and turned into jobs. Whatever can be refused is refused here, before any work."""
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, check_count, unknown
-from ...artifacts.manifest import Decoder, Prompt
-from ..audio import Clip
+from ...artifacts.manifest import Codec, Decoder, Prompt
+from ..audio import Clip, read_clip
+from ..codecs.protocol import AudioCodec
 from ..execution.variants import Variants
 from ..families.chat import ChatPrompts
 from ..families.moss import BUILDERS, FIELDS, Script, SpeechPrompts, read_fields
-from ..scheduling.jobs import Branches, Job
-from ..text.chunking import is_speakable, pause_after, split_text
+from ..scheduling.jobs import Branches
+from ..scheduling.protocols import Sink
+from ..scheduling.requests import ScheduledRequest
+from ..scheduling.sinks import AudioSink, CodesSink
+from ..text.checks import check_text, normalised
+from ..text.chunking import is_speakable, pause_after, split_text, whole_sentences
 from ..text.tokenizer import open_tokenizer
-from ..voice import Voice, is_saved_voice
+from ..voice import Encode, resolve_voices
+from .engine import Run
+from .jobs import StepwiseJob, TextSink
 from .settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
 
-Encode = Callable[[Clip], Voice]
 PLAIN = "Speak in a plain, neutral voice."  # the neutral branch's instruction, unless the caller gives another
 _MOST_CANDIDATES = 1024
 _SPARE_FRAMES = 125  # 10 s
@@ -29,8 +33,11 @@ _FRAMES_A_TOKEN = 12  # about a second
 
 
 class Intake:
+    """The prompts of every family that the stepwise loop runs."""
+
     def __init__(self, bundle: Bundle, prompt: Prompt, variants: Variants) -> None:
-        self._plan = plan = bundle.manifest.plan
+        plan = bundle.manifest.plan
+        self._plan = plan
         self._variants = variants
         path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
         self.tokenizer = open_tokenizer(prompt, path, plan.decoder.columns[0])
@@ -44,7 +51,25 @@ class Intake:
         else:
             raise Error(f"This bundle has {prompt.builder} prompts, which this framekiln lacks. Upgrade it.")
 
-    def jobs(self, prompt: object, given: Mapping[str, Any], encode: Encode) -> list[Job]:
+    def requests(
+        self, prompt: object, given: Mapping[str, object], encode: Encode, codec: AudioCodec | None, *, streamed: bool
+    ) -> list[ScheduledRequest[Run]]:
+        streamed = streamed and (codec is not None or self._plan.decoder.frames is None)  # codes come whole
+        jobs = self.jobs(prompt, given, encode)
+        return [ScheduledRequest(job, self._sink(job, codec, streamed), streamed=streamed) for job in jobs]
+
+    def check(self, given: Mapping[str, object], encode: Encode) -> int:
+        return self.jobs("A", {name: value for name, value in given.items() if name != "normalize"}, encode)[0].width
+
+    def sentences(self, pieces: Iterable[str]) -> Iterator[str]:
+        return whole_sentences(pieces)
+
+    def prepare_clip(self, clip: Clip, codec: Codec, preprocess: bool | None) -> tuple[Tensor, None]:
+        if preprocess:
+            raise Error(f"{self._plan.family} takes a clip with its silences as they are. Leave out preprocess.")
+        return read_clip(clip, codec, self._plan.decoder.context, level=codec.levels_clips), None
+
+    def jobs(self, prompt: object, given: Mapping[str, object], encode: Encode) -> list[StepwiseJob]:
         """One job for each of the `n` candidates."""
         settings = Settings.check(self._plan, given, (*self._valid, *self._builder.settings), self._variants)
         count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
@@ -52,7 +77,7 @@ class Intake:
             job = self._rows_job(prompt, settings, given)
         elif isinstance(self._builder, ChatPrompts):
             rows = self._builder.rows(check_text("The text", prompt), *map(given.get, self._builder.settings))
-            job = Job(settings, [[rows]])
+            job = StepwiseJob(settings=settings, prompts=[[rows]])
         else:
             job = self._speech_job(self._builder, normalised(prompt, given.get("normalize")), settings, encode)
             if given.get("max_frames") is None and not self._plan.decoder.suppress_stop:
@@ -62,13 +87,21 @@ class Intake:
                 check_length(settings, rows)
         return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
 
+    def _sink(self, job: StepwiseJob, codec: AudioCodec | None, streamed: bool) -> Sink:
+        if self._plan.decoder.frames is None:
+            return TextSink(job, self.tokenizer, streamed=streamed)
+        if codec is None:
+            return CodesSink(job)
+        pauses = [pause_after(text) for text in job.texts[:-1]]
+        return AudioSink(job, codec, prefix=job.prefix, pauses=pauses, mono=bool(job.settings.given.get("mono")))
+
     def _budget(self, text: str, settings: Settings) -> int:
         """The default limit on a chunk's frames: several times what saying it takes, for a model that never stops."""
         asked = int(read_fields(settings.given).get("frames", 0))
         ample = _SPARE_FRAMES + max(_FRAMES_A_TOKEN * len(self.tokenizer.encode(text)), 2 * asked, settings.min_steps)
         return min(settings.max_steps, ample)
 
-    def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, Any]) -> Job:
+    def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, object]) -> StepwiseJob:
         unused = [name for name in self._builder.settings if given.get(name) is not None]
         if unused:
             raise Error(f"{unused[0]} applies to a text prompt, and this prompt is already rows. Leave it out.")
@@ -78,9 +111,9 @@ class Intake:
             if not isinstance(neutral, Tensor):
                 raise Error("Guiding prompt rows needs `neutral`, a second tensor of prompt rows.")
             branches.append(check_rows(settings.decoder, neutral))
-        return Job(settings, [_distinct(branches)])
+        return StepwiseJob(settings=settings, prompts=[_distinct(branches)])
 
-    def _speech_job(self, builder: SpeechPrompts, text: str, settings: Settings, encode: Encode) -> Job:
+    def _speech_job(self, builder: SpeechPrompts, text: str, settings: Settings, encode: Encode) -> StepwiseJob:
         """All chunks have the same voice; if none is given, the first chunk is the others' reference."""
         if not is_speakable(text):
             raise Error("The text has nothing to say. Give at least one letter or digit.")
@@ -107,22 +140,14 @@ class Intake:
         prompts = [branches(chunk) for chunk in range(len(chunks))]
         if len(chunks) == 1:
             prompts = [_distinct(prompts[0])]
-        pauses = [pause_after(chunk) for chunk in chunks[:-1]]
-        in_voice = None if voices else branches
-        return Job(settings, prompts, prefix=base.prefix, texts=chunks, pauses=pauses, in_voice=in_voice)
-
-
-def normalised(text: str, normalize: object) -> str:
-    check_text("The text", text)
-    if normalize is None:
-        return text
-    if not callable(normalize):
-        raise Error(f"normalize must be a function from text to text, not {normalize!r}.")
-    try:
-        rewritten = normalize(text)
-    except Exception as error:  # the caller's own code, which must not stop the other requests of a batch
-        raise Error(f"normalize failed on this text: {error!r}.") from error
-    return check_text("What normalize gave", rewritten)
+        return StepwiseJob(
+            settings=settings,
+            prompts=prompts,
+            texts=chunks,
+            prefix=base.prefix,
+            clones_first=not voices,
+            in_voice=None if voices else branches,
+        )
 
 
 def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int) -> Callable[[Script], Tensor] | None:
@@ -155,34 +180,6 @@ def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int)
 def _distinct(branches: Branches) -> Branches:
     """Guidance between equal prompts changes nothing, so it need not run."""
     return branches[:1] if torch.equal(branches[0], branches[-1]) else branches
-
-
-def resolve_voices(voice: Any, transcript: object, encode: Encode) -> list[Voice]:
-    """Voices to clone, or one with a transcript to continue. Each is given as a clip, a `Voice` or its file."""
-    voices = []
-    for item in voice if isinstance(voice, list) else [] if voice is None else [voice]:
-        if isinstance(item, str | os.PathLike) and is_saved_voice(item):
-            item = Voice.load(item)
-        voices.append(item if isinstance(item, Voice) else encode(item))
-    if transcript is not None:
-        if not voices:
-            raise Error("A transcript says what a voice clip says, and there is no clip. Give a voice too.")
-        voices[0] = replace(voices[0], transcript=check_text("The transcript", transcript))
-    if len(voices) > 1 and any(voice.transcript is not None for voice in voices):
-        raise Error("A voice with a transcript is continued, and only one can be. Give one voice, or no transcripts.")
-    return voices
-
-
-def check_text(what: str, text: object) -> str:
-    if not isinstance(text, str):
-        raise Error(f"{what} must be a string, not {type(text).__name__}.")
-    if not text.strip():
-        raise Error(f"{what} is empty. Give at least one word.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise Error(f"{what} is not valid Unicode at character {error.start}. Pass it as UTF-8.") from error
-    return text
 
 
 def check_rows(decoder: Decoder, prompt: object) -> Tensor:

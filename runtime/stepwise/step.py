@@ -55,10 +55,11 @@ class Step:
         # skips them; either way they draw from the last row's logits, and so record the same codes.
         rows += [rows[-1]] * (len(self.batch) - len(rows))
         if rows != self._seated:
-            self._seated = rows
+            self._seated = []  # until both copies are made, since an interrupt may come between
             table = torch.tensor(rows)
             self.batch.copy_(table[:, 0])
             self.pairs.copy_(table[:, 1:])
+            self._seated = rows
 
     def __call__(self, span: int, depth: int) -> Trace:
         """`span` reaches past every position in the batch. Channels from `depth` on give the unused code."""

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 import torch
-from support import NANO, NANO_CASES, NANO_DATA, TEXT, edited_bundle, keys_of, settings_of
+from support import NANO, NANO_CASES, NANO_DATA, TEXT, edited_bundle, engine_of, keys_of, settings_of
 
 import framekiln
 from framekiln.runtime.stepwise.step import Step
@@ -32,7 +32,7 @@ def chosen(monkeypatch):
 
 def used(model, chosen):
     """(bucket, index into the build's sampling) of each step since the last look."""
-    found = {variant for variant, step in model._engine._steps.items() if step in chosen}
+    found = {variant for variant, step in engine_of(model)._steps.items() if step in chosen}
     chosen.clear()
     return found
 

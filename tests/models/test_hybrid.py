@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import assert_replays_equal, assert_within, edited_checkpoint, keys_of, teacher_forced
+from support import assert_replays_equal, assert_within, edited_checkpoint, engine_of, keys_of, teacher_forced
 from support.hybrid_models import EDGEROCK, QWEN, eager, outcome
 
 import framekiln
@@ -62,7 +62,7 @@ def test_ragged_batch(model, family):
 @pytest.mark.parametrize(("slots", "chunk"), [(1, 512), (2, 1), (3, 7), (4, 16), (10, 50)])
 def test_workload(bundle, family, slots, chunk):
     model, (items, settings) = framekiln.load(bundle, slots=slots, prefill_chunk=chunk), family.workload()
-    for tensor in model._engine.state.tensors.values():  # a slot may hold anything
+    for tensor in engine_of(model).state.tensors.values():  # a slot may hold anything
         with torch.inference_mode():
             tensor.fill_(torch.nan)
     found = model.generate_many(items, **settings)

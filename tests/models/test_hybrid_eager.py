@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
-from support import assert_within, edited_checkpoint, teacher_forced
+from support import assert_within, edited_checkpoint, engine_of, free_slots, job_of, teacher_forced, tokenizer_of
 from support.hybrid_models import EDGEROCK, QWEN, eager, outcome, read_json
 
 import framekiln
@@ -16,9 +16,9 @@ from framekiln.aot.eager import eager_executor
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 from framekiln.runtime.scheduling.admission import admission_order
-from framekiln.runtime.scheduling.text_stream import TextTicket, stream_text
 from framekiln.runtime.stepwise import repetition
 from framekiln.runtime.stepwise.engine import Run
+from framekiln.runtime.stepwise.jobs import StepwiseJob
 from framekiln.runtime.stepwise.settings import Settings
 
 SCHEDULER = read_json("edgerock/scheduler_cases.json")
@@ -33,7 +33,7 @@ def qwen(tmp_path_factory):
 def state_after(model, prompt):
     """Slot 1's state once the whole prompt has gone through."""
     teacher_forced(model, prompt[:, None], prompt[:1, None])
-    return {name: tensor[1] for name, tensor in model._engine.state.tensors.items()}
+    return {name: tensor[1] for name, tensor in engine_of(model).state.tensors.items()}
 
 
 @pytest.mark.parametrize("chunk", [3, 64, 5000])
@@ -119,11 +119,11 @@ def test_chat_prompts_and_defaults(tmp_path, family):
     for case in family.cases["greedy"][:2]:
         *system, user = (message["content"] for message in case["settings"]["messages"])
         given = {"system": system[0] if system else None, "thinking": case["settings"].get("enable_thinking")}
-        assert model._jobs(user, given)[0].prompts[0][0][:, 0].tolist() == family.data[case["input"]].tolist()
+        assert job_of(model, user, given).prompts[0][0][:, 0].tolist() == family.data[case["input"]].tolist()
     plan, settings = model.manifest.plan, case["settings"]
     assert plan.defaults["stop_ids"] == settings["eos_token_ids"]
     assert plan.decoder.channels[0].limit == settings["sampling_vocab_size"]
-    padded, plain = (model._jobs(text, {})[0].prompts[0][0] for text in (" Hello ", "Hello"))
+    padded, plain = (job_of(model, text, {}).prompts[0][0] for text in (" Hello ", "Hello"))
     assert torch.equal(padded, plain) == (family is QWEN)
 
 
@@ -145,7 +145,7 @@ def test_a_template_for_training_and_one_that_is_broken(tmp_path, capsys):
     template = folder / "chat_template.jinja"
     template.write_text("{% generation %}{{ messages[0].content }}{% endgeneration %}!")
     model = eager(folder, tmp_path)
-    assert model._jobs("Hello", {})[0].prompts[0][0][:, 0].tolist() == model._intake.tokenizer.encode("Hello!")
+    assert job_of(model, "Hello", {}).prompts[0][0][:, 0].tolist() == tokenizer_of(model).encode("Hello!")
     assert "warning" not in capsys.readouterr().out
     template.write_text("{% for x in %}")
     eager(folder, tmp_path)
@@ -243,14 +243,14 @@ def test_settings_that_are_refused(qwen):
 
 
 def forced_stream(model, tokens, monkeypatch):
-    (job,), tokenizer = model._jobs("Hello", {}), model._intake.tokenizer
-    request = job.next_request().forcing(torch.tensor(tokens)[:, None])
-    monkeypatch.setattr(job, "next_request", lambda: request)
-    return list(stream_text([TextTicket(job, tokenizer)], model._turn))
+    request = job_of(model, "Hello", {}).next_request().forcing(torch.tensor(tokens)[:, None])
+    with monkeypatch.context() as patch:
+        patch.setattr(StepwiseJob, "next_request", lambda _: request)
+        return list(model.stream("Hello"))
 
 
 def test_a_stream_never_splits_a_character(qwen, monkeypatch):
-    text, encode = "Zürich 🌧 雨が降る.", qwen._intake.tokenizer.encode
+    text, encode = "Zürich 🌧 雨が降る.", tokenizer_of(qwen).encode
     tokens = [*encode(text), 370]
     pieces = forced_stream(qwen, tokens, monkeypatch)
     assert "".join(piece.text for piece in pieces) == text
@@ -271,7 +271,7 @@ def test_a_stream_joins_to_the_whole_answer_and_can_be_closed(qwen):
     stream = qwen.stream("Hello", stop_ids=[])
     next(stream)
     stream.close()
-    assert (len(qwen._engine.free), qwen.metrics.finished["cancelled"]) == (qwen.slots, 1)
+    assert (len(free_slots(qwen)), qwen.metrics.finished["cancelled"]) == (qwen.slots, 1)
 
 
 def test_the_repetition_vectors():
@@ -281,14 +281,14 @@ def test_the_repetition_vectors():
 
 
 def test_a_loop_is_stopped(qwen, monkeypatch):
-    monkeypatch.setattr(qwen._turn.scheduler, "_loops", repetition.LoopRule(range(2, 4), 8))
+    monkeypatch.setattr(qwen._pipeline.loop, "_repetition", repetition.LoopRule(range(2, 4), 8))
     pieces = forced_stream(qwen, [40, 41] * 20, monkeypatch)
     assert (sum(len(piece.tokens) for piece in pieces), pieces[-1].finish_reason) == (16, "repetition")
 
 
 def test_the_admission_vectors(tmp_path):
     model = eager(QWEN.checkpoint, tmp_path, slots=1)
-    engine, start, started = model._engine, model._engine.start, []
+    engine, start, started = engine_of(model), engine_of(model).start, []
     engine.start = lambda run: started.append((int(run.request.rows[0]), len(run.request.draws))) or start(run)
     for case in SCHEDULER["admission_order"]:
         groups = case["groups"] or range(len(case["caps"]))
@@ -309,4 +309,6 @@ def test_the_compaction_vectors(tmp_path):
         model = eager(EDGEROCK.checkpoint, tmp_path, {max(1, int(slots * case["live_fraction"])), slots}, slots)
         request = Settings.check(model.manifest.plan, {}).request(torch.tensor([[1]]))
         runs = [Run(request, [slot]) for slot in range(live)]
-        assert (len(model._engine.step_for(runs).batch) < slots if live else model._turn.round()) == case["compact"]
+        assert (len(engine_of(model).step_for(runs).batch) < slots if live else model._driver.round()) == case[
+            "compact"
+        ]

@@ -18,6 +18,7 @@ from support import (
     assert_within,
     controls_for,
     edited_checkpoint,
+    job_of,
     teacher_forced,
 )
 
@@ -148,7 +149,7 @@ def test_prompt_rows(model, name, case):
         fields["duration"] = fields.pop("tokens") / 12.5
     if case["prefix_codes"]:
         voices, text = [framekiln.Voice(data[case["prefix_codes"]], text[:14])], text[14:]
-    (job,) = model._jobs(text, {"voice": voices, **fields})
+    job = job_of(model, text, {"voice": voices, **fields})
     assert torch.equal(job.next_request().rows, data[case["expected"]])
 
 

@@ -10,9 +10,11 @@ from support import (
     TEXT,
     assert_replays_equal,
     assert_within,
+    job_of,
     name_of,
     settings_of,
     teacher_forced,
+    tokenizer_of,
 )
 
 import framekiln
@@ -86,13 +88,13 @@ def test_bfloat16_logits(built, device, case):
 @pytest.mark.parametrize("case", NANO_CASES["prompts"], ids=name_of)
 def test_prompt_rows(cpu_nano, case):
     voice = case["reference_codes"] and framekiln.Voice(NANO_DATA[case["reference_codes"]], case["prompt_text"])
-    (job,) = cpu_nano._jobs(case["text"], {"voice": voice, "n_vq": case["nq"]})
+    job = job_of(cpu_nano, case["text"], {"voice": voice, "n_vq": case["nq"]})
     assert torch.equal(job.next_request().rows, NANO_DATA[case["expected"]])
 
 
 def test_tokenizer(cpu_nano):
     for case in NANO_CASES["tokenizer"]:
-        assert cpu_nano._intake.tokenizer.encode(case["text"]) == case["ids"]
+        assert tokenizer_of(cpu_nano).encode(case["text"]) == case["ids"]
 
 
 @pytest.mark.parametrize("case", NANO_CASES["end_to_end"], ids=name_of)

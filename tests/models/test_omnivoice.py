@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import assert_within, name_of
+from support import assert_within, engine_of, job_of, name_of
 from support.omnivoice import CASES, CHECKPOINT, DATA, GREEDY, LONG, OPTIONS, eager, rows_settings, text_settings
 
 import framekiln
@@ -41,17 +41,16 @@ def test_a_batch_gives_each_request_its_own_codes(model, names):
 
 
 def run_of(model, case):
-    (ticket,) = model._tickets(DATA[case["input"]], rows_settings(case))
-    return ticket.job.next_run([])
+    return job_of(model, DATA[case["input"]], rows_settings(case)).next_run([])
 
 
 def test_the_ragged_batch_shares_passes_and_fills_cells_at_upstreams_steps(model):
     cases = [GREEDY[name] for name in CASES["ragged_batch"]["cases"]]
     runs = [run_of(model, case) for case in cases]
-    assert list(model._engine.batches(runs)) == [runs]
+    assert list(engine_of(model).batches(runs)) == [runs]
     for step in range(8):
-        with model._turn():
-            model._engine.advance(runs, 1)
+        with model._executor.active():
+            engine_of(model).advance(runs, 1)
         for case, run in zip(cases, runs, strict=True):
             assert torch.equal(run.codes != 64, DATA[case["settings"]["commit_step"]] <= step)
 
@@ -79,7 +78,7 @@ def test_recorded_noise(model, case):
         return [uniform.transpose(0, 1).flatten(1).contiguous().to(model.device)]
 
     engine, run = without_graphs(model, lambda name, own: recorded if name == "noise" else own), run_of(model, case)
-    with model._turn():
+    with model._executor.active():
         while not run.finish_reason:
             engine.advance([run])
     assert torch.equal(run.codes, DATA[case["expected"]])
@@ -88,10 +87,10 @@ def test_recorded_noise(model, case):
 @pytest.mark.parametrize("case", CASES["teacher_forced"], ids=lambda case: case["target"])
 def test_logits(model, case):
     target = DATA[case["target"]]
-    (ticket,) = model._tickets(DATA[case["prompt"]], {"text_rows": case["text_rows"], "frames": len(target)})
-    request = replace(ticket.job.next_run([]).request, codes=target)
+    job = job_of(model, DATA[case["prompt"]], {"text_rows": case["text_rows"], "frames": len(target)})
+    request = replace(job.next_run([]).request, codes=target)
     for name, guidance in (("cond_logits", 0), ("uncond_logits", -1)):
-        with model._turn():
+        with model._executor.active():
             values = without_graphs(model).advance([Run(replace(request, controls=Controls(guidance)))], 1)
         assert_within(values["logits"], DATA[case[name]], 2e-4)
 
@@ -116,7 +115,7 @@ def test_windows_join_without_a_seam(model):
 
 
 def test_encoding(model):
-    with model._turn(), model._codec.encoder() as encoder:
+    with model._executor.active(), model._codec.encoder() as encoder:
         assert_within(encoder.latents(DATA["codec.wave"]), DATA["codec.latent"], 1e-4)
     for preprocess in (True, False):
         voice = model.encode_voice((DATA["codec.wave"], 24000), preprocess=preprocess)

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 import soundfile
 import torch
-from support import edit_tensors, edited_bundle, edited_checkpoint
+from support import edit_tensors, edited_bundle, edited_checkpoint, engine_of, free_slots, job_of
 from support.omnivoice import CASES, CHECKPOINT, DATA, GREEDY, LONG, OPTIONS, eager, rows_settings
 
 import framekiln
@@ -83,7 +83,7 @@ def test_speed_and_duration_apply_once_to_every_chunk(model):
 
 
 def frames_of(model, text, **settings):
-    return model._tickets(text, settings)[0].job.budgets
+    return job_of(model, text, settings).budgets
 
 
 def test_a_short_first_chunk_does_not_slow_the_others(model):
@@ -95,7 +95,7 @@ def test_a_short_first_chunk_does_not_slow_the_others(model):
 def test_closing_a_stream_frees_its_slot(model):
     with closing(model.stream(STORY, **QUICK)) as pieces:
         next(pieces)
-    assert model._turn.scheduler.idle and len(model._engine.free) == model.slots
+    assert model._scheduler.idle and len(free_slots(model)) == model.slots
     assert {"steps", "codec", "finishing"} <= model.metrics.stage_seconds.keys()
 
 
@@ -186,9 +186,9 @@ def test_low_memory_keeps_no_encoder(model, tmp_path):
 
 
 def first_logits(model):
-    (ticket,) = model._tickets(ROWS, {"frames": 16, "text_rows": 50, "guidance": 0})
-    with model._turn():
-        return model._engine.advance([Run(ticket.job.next_run([]).request)], 1)["logits"]
+    job = job_of(model, ROWS, {"frames": 16, "text_rows": 50, "guidance": 0})
+    with model._executor.active():
+        return engine_of(model).advance([Run(job.next_run([]).request)], 1)["logits"]
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", None), ("float16", None), ("float32", "int8")])

@@ -40,7 +40,7 @@ def test_encode(models, layout, case):
     model, waveform = models[layout], CODEC_DATA[case["input"]]
     voice = model.encode_voice((waveform, model.manifest.plan.codec.sample_rate))
     assert torch.equal(voice.codes, CODEC_DATA[case["expected"]])
-    with model._turn():
+    with model._executor.active():
         latents = torch.cat(list(model._codec.latents(waveform)))
     assert_within(latents, CODEC_DATA[case["latent"]], TOLERANCE["latent_abs"])
 
@@ -49,7 +49,7 @@ def test_encode(models, layout, case):
 def test_stream(models, layout, case):
     model, sizes = models[layout], case["chunk_frames"]
     chunks = zip(itertools.accumulate(sizes, initial=0), CODEC_DATA[case["input"]].split(sizes), strict=False)
-    with model._turn():
+    with model._executor.active():
         pieces = [model._codec.decode(1, start, codes) for start, codes in chunks]
     assert_within(torch.cat(pieces, dim=1), CODEC_DATA[case["expected"]], TOLERANCE["waveform_abs"])
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import GREEDY, NANO, NANO_DATA, TEXT, assert_within
+from support import GREEDY, NANO, NANO_DATA, TEXT, assert_within, free_slots
 
 import framekiln
 from framekiln.runtime.execution.executor import State
@@ -51,7 +51,7 @@ ROWS = NANO_DATA["plain_en.input"]
 def test_bad_requests(cpu_nano, prompt, settings, message):
     with pytest.raises(framekiln.Error, match=message):
         cpu_nano.generate(prompt, **settings)
-    assert len(cpu_nano._engine.free) == 3
+    assert len(free_slots(cpu_nano)) == 3
 
 
 def test_a_stream_refuses_when_it_is_called(cpu_nano):
@@ -109,7 +109,7 @@ def test_streams_interleave_and_give_their_slots_back(nano):
             own.append(next(stream))
     for own, waveform in zip(pieces[:2], wanted, strict=False):
         assert torch.equal(torch.cat([piece.waveform for piece in own], dim=1), waveform)
-    assert len(nano._engine.free) == 3
+    assert len(free_slots(nano)) == 3
 
 
 def test_threads_share_a_model(nano):
@@ -134,7 +134,7 @@ def test_the_host_application_does_not_change_the_output(nano):
 
 def test_a_request_that_goes_non_finite_fails_alone(built, nano_options, device):
     model = framekiln.load(built("nano", NANO / "checkpoint", device=device, **nano_options))
-    with model._turn():
+    with model._executor.active():
         model._executor.weight("embed.table")[511] = torch.nan
     poisoned = NANO_DATA["voice_clone.input"].clone()
     poisoned[20, 0] = 511

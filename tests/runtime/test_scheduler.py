@@ -8,10 +8,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import GREEDY, NANO, NANO_DATA, TEXT, assert_within
+from support import GREEDY, NANO, NANO_DATA, TEXT, assert_within, free_slots, tokenizer_of
 
 import framekiln
 from framekiln.runtime.codecs.causal import CausalCodec
+from framekiln.runtime.scheduling.sinks import CodesSink
 from framekiln.runtime.stepwise import repetition
 from framekiln.runtime.stepwise.engine import Engine
 from framekiln.runtime.text.chunking import whole_sentences
@@ -34,10 +35,10 @@ def load(built, nano_options, device):
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Each chunk of prefill, and the number of runs in each advance, in order."""
-    seen, prefill, advance = [], Engine.prefill, Engine.advance
+    """Each chunk of prefill, and the number of runs in each launch, in order."""
+    seen, prefill, launch = [], Engine.prefill, Engine.launch
     monkeypatch.setattr(Engine, "prefill", lambda *given: seen.append("prefill") or prefill(*given))
-    monkeypatch.setattr(Engine, "advance", lambda *given: seen.append(len(given[1])) or advance(*given))
+    monkeypatch.setattr(Engine, "launch", lambda *given: seen.append(len(given[1])) or launch(*given))
     return seen
 
 
@@ -52,26 +53,26 @@ def random_request(draw):
 def test_a_request_is_the_same_among_others_that_come_and_go(load, nano, seed):
     draw = random.Random(seed)
     model = load(slots=draw.choice([2, 3, 7]), prefill_chunk=draw.choice([9, 512]))
-    scheduler, entered = model._turn.scheduler, []
+    scheduler, entered = model._scheduler, []
     for _ in range(14):
         text, given = random_request(draw)
-        (ticket,) = model._tickets(text, given, audio=True, streamed=draw.random() < 0.5)
-        scheduler.submit(ticket)
-        entered.append((ticket, text, given))
+        (request,) = model._requests(text, given, audio=True, streamed=draw.random() < 0.5)
+        scheduler.submit(request)
+        entered.append((request, text, given))
         for _ in range(draw.randrange(4)):
-            model._turn.round()
+            model._driver.round()
         if draw.random() < 0.25:
             scheduler.cancel(draw.choice(entered)[0])
-    model._turn.wait(lambda: scheduler.idle)
-    assert sorted(model._engine.free) == list(range(model.slots))
+    model._driver.wait(lambda: scheduler.idle)
+    assert free_slots(model) == list(range(model.slots))
     assert sum(model.metrics.finished.values()) == 14
     kept = [entry for entry in entered if entry[0].finish_reason != "cancelled"]
     assert len(kept) > 7
-    for ticket, text, given in kept:
-        assert torch.equal(model._output(ticket).codes, nano.generate(text, **given).codes)
+    for request, text, given in kept:
+        assert torch.equal(CodesSink(request.job).result(()).codes, nano.generate(text, **given).codes)
         alone = nano.speak(text, **given)
-        assert ticket.finish_reason == alone.finish_reason
-        assert_within(torch.cat([piece.waveform for piece in ticket.pieces], dim=1), alone.waveform, 1e-6)
+        assert request.finish_reason == alone.finish_reason
+        assert_within(torch.cat([piece.waveform for piece in request.pieces], dim=1), alone.waveform, 1e-6)
 
 
 def test_a_long_prompt_does_not_stall_a_stream(load, calls):
@@ -122,11 +123,11 @@ def test_a_closed_stream_frees_its_slot_at_once(load):
     stream = model.stream(TEXT, **frames(100))
     next(stream)
     stream.close()
-    assert (model._engine.free, dict(model.metrics.finished), model.metrics.useful_steps) == ([0], {"cancelled": 1}, 1)
+    assert (free_slots(model), dict(model.metrics.finished), model.metrics.useful_steps) == ([0], {"cancelled": 1}, 1)
 
 
 def test_a_stream_that_nobody_reads_rests_until_its_slot_is_wanted(load, monkeypatch):
-    monkeypatch.setattr("framekiln.runtime.scheduling.tickets._MOST_UNREAD", 0.4)
+    monkeypatch.setattr("framekiln.runtime.scheduling.requests._MOST_UNREAD", 0.4)
     model = load(slots=2)
     stream = model.stream(TEXT, **frames(40))
     first = next(stream)
@@ -138,7 +139,7 @@ def test_a_stream_that_nobody_reads_rests_until_its_slot_is_wanted(load, monkeyp
 
 
 def test_a_long_stream_that_nobody_reads_gives_its_slot_up(load, monkeypatch):
-    monkeypatch.setattr("framekiln.runtime.scheduling.tickets._MOST_UNREAD", 0.4)
+    monkeypatch.setattr("framekiln.runtime.scheduling.requests._MOST_UNREAD", 0.4)
     model = load(slots=1)
     stream = model.stream("Fires sing red. " * 40, **frames(10, max_text_tokens=9))
     next(stream)
@@ -166,26 +167,26 @@ def test_a_failed_round_ends_its_requests_and_frees_their_slots(load, monkeypatc
             model.speak(TEXT, **frames(9))
     with pytest.raises(framekiln.Error, match="ZeroDivisionError"):
         list(stream)
-    assert (len(model._engine.free), model.speak(TEXT, **frames(3)).finish_reason) == (3, "length")
+    assert (len(free_slots(model)), model.speak(TEXT, **frames(3)).finish_reason) == (3, "length")
 
 
 @pytest.fixture
 def never_stopping(load):
     """Its stop head never fires, and with one codebook a small model soon repeats itself."""
     model = load()
-    with model._turn():
+    with model._executor.active():
         model._executor.weight("decision.head").zero_()
     return model
 
 
 def test_the_default_limit_follows_the_text(never_stopping):
     output = never_stopping.generate("Hi", temperature=9, stop_temperature=0)
-    tokens = len(never_stopping._intake.tokenizer.encode("Hi"))
+    tokens = len(tokenizer_of(never_stopping).encode("Hi"))
     assert (len(output.codes), output.finish_reason) == (125 + 12 * tokens, "length")
 
 
 def test_an_exact_loop_is_stopped_wherever_the_polls_fall(never_stopping):
-    with never_stopping._turn():
+    with never_stopping._executor.active():
         never_stopping._executor.weight("local.norm").zero_()  # every frame is now the same
     rows = NANO_DATA["plain_en.input"][:9]
     others = [{"prompt": rows, **frames(count)} for count in (3, 5, 11)]
@@ -220,7 +221,7 @@ def test_results_as_they_complete(nano):
     results.close()
     assert ("nothing to say" in str(found[1]), "top_p" in str(found[2])) == (True, True)
     assert_within(found[0].waveform, nano.speak(TEXT, **frames(9)).waveform, 1e-6)
-    assert len(nano._engine.free) == 3
+    assert len(free_slots(nano)) == 3
 
 
 def test_text_that_arrives_piece_by_piece(nano):

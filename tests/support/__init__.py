@@ -48,11 +48,28 @@ def assert_within(found, wanted, bound):
     torch.testing.assert_close(found.cpu(), wanted.cpu(), atol=bound, rtol=0)
 
 
+def engine_of(model):
+    return model._pipeline.loop.engine
+
+
+def tokenizer_of(model):
+    return model._pipeline.prompts.tokenizer
+
+
+def job_of(model, prompt, settings):
+    (request,) = model._requests(prompt, settings)
+    return request.job
+
+
+def free_slots(model):
+    return model._scheduler.free_slots
+
+
 def teacher_forced(model, rows, draws):
     """Force `draws` [steps, channels] through a model's real step. Returns hidden states, and each channel's logits."""
-    engine, hidden, logits = model._engine, [], []
+    engine, hidden, logits = engine_of(model), [], []
     request = Settings.check(model.manifest.plan, {}).request(rows).forcing(draws)
-    with model._turn():
+    with model._executor.active():
         run = engine.admit([1], replace(request, stop_ids=frozenset()))
         while run.finish_reason is None:
             trace = engine.advance([run], 1)
@@ -64,7 +81,7 @@ def teacher_forced(model, rows, draws):
 def assert_replays_equal(model):
     (build,) = model.manifest.builds
     assert build.overlapping or torch.cuda.get_device_capability() < (9, 0)
-    with model._turn():
+    with model._executor.active():
         assert check_replay(model._executor, build.batches[0], {}, 1000).error == 0
 
 

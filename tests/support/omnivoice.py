@@ -10,7 +10,7 @@ from framekiln.aot.eager import eager_executor
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 from framekiln.runtime.execution.variants import Variants
-from framekiln.runtime.masked.model import MaskedModel
+from framekiln.runtime.model import Model
 from framekiln.runtime.voice import Voice
 from support import FIXTURES
 
@@ -55,4 +55,4 @@ def eager(folder, edit=lambda weights: None, *, low_memory=False, **options):
     assembly.add_files(prepared)
     edit(prepared.weights)
     executor = eager_executor(prepared.plan, torch.device("cpu"), prepared.weights.get, variants=Variants([1, 8]))
-    return MaskedModel(assembly.bundle(new_manifest(prepared, [])), executor, low_memory=low_memory)
+    return Model(assembly.bundle(new_manifest(prepared, [])), executor, low_memory=low_memory)

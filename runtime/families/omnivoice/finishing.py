@@ -52,7 +52,8 @@ def gain(speech: np.ndarray, level: float | None) -> float:
     """What brings speech back to the `level` of its reference, or without one to a fixed peak."""
     if level is not None:
         return min(1.0, level / LEVEL)
-    return _PEAK / peak if (peak := float(np.abs(speech).max())) > 1e-6 else 1.0
+    peak = float(np.abs(speech).max())
+    return _PEAK / peak if peak > 1e-6 else 1.0
 
 
 def joined(chunks: Sequence[np.ndarray], rate: int) -> np.ndarray:
@@ -61,10 +62,11 @@ def joined(chunks: Sequence[np.ndarray], rate: int) -> np.ndarray:
     parts = []
     for index, chunk in enumerate(chunks):
         fade = min(edge, len(chunk))
-        parts += [
-            np.zeros(edge * (index > 0), np.float32),
-            _faded(chunk, fade * (index > 0), fade * (index < len(chunks) - 1)),
-        ]
+        if index:
+            parts.append(np.zeros(edge, np.float32))
+        rise = fade if index else 0
+        fall = fade if index < len(chunks) - 1 else 0
+        parts.append(_faded(chunk, rise, fall))
     return np.concatenate(parts)
 
 
@@ -72,7 +74,7 @@ def framed(speech: np.ndarray, rate: int, *, first: bool = True) -> np.ndarray:
     """Faded and padded at both ends. Within a stream, the pad before a piece is that of the piece before it."""
     edge = int(_EDGE * rate)
     fade = min(edge, len(speech) // 2)
-    return np.pad(_faded(speech, fade, fade), (edge * first, edge))
+    return np.pad(_faded(speech, fade, fade), (edge if first else 0, edge))
 
 
 def _faded(samples: np.ndarray, rise: int, fall: int) -> np.ndarray:

@@ -1,25 +1,31 @@
 """What a caller passes to OmniVoice, checked and turned into jobs. Every length is known before any work starts."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....artifacts.bundle import Bundle
 from ....artifacts.errors import Error, check_count
-from ....artifacts.manifest import Prompt
+from ....artifacts.manifest import Codec, Prompt
 from ....artifacts.masking import MOST_CONTEXT
+from ...audio import Clip, read_clip
+from ...codecs.protocol import AudioCodec
 from ...execution.variants import Variants
-from ...masked.scheduling import MaskedJob
+from ...masked.engine import Run
 from ...masked.settings import TEXT_SETTINGS, MaskedSettings
-from ...stepwise.intake import Encode, check_text, normalised, resolve_voices
+from ...scheduling.requests import ScheduledRequest
+from ...scheduling.sinks import CodesSink
+from ...text.checks import check_text, normalised
 from ...text.chunking import is_speakable
 from ...text.tokenizer import open_tokenizer
-from ...voice import Voice, check_codes
+from ...voice import Encode, Voice, check_codes, resolve_voices
+from . import finishing
 from .duration import estimate, paced
+from .jobs import FinishingSink, OmniVoiceJob
 from .style import description, language_id
 from .text import around_tags, combine, sentences, split, with_end_mark
 
@@ -40,12 +46,13 @@ class Script(NamedTuple):
         return (self.voice.transcript, len(self.voice.codes)) if self.voice and self.voice.transcript else None
 
 
-class MaskedIntake:
+class OmniVoiceIntake:
     def __init__(self, bundle: Bundle, prompt: Prompt, variants: Variants) -> None:
         self._plan = bundle.manifest.plan
         self._ids = prompt.ids
         self._variants = variants
-        self._decoder = decoder = self._plan.decoder
+        decoder = self._plan.decoder
+        self._decoder = decoder
         if prompt.builder != BUILDER or decoder.frames is None or decoder.masked is None:
             raise Error(f"This bundle has {prompt.builder} prompts, which this framekiln lacks. Upgrade it.")
         self._frames = decoder.frames
@@ -53,9 +60,30 @@ class MaskedIntake:
         path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
         self.tokenizer = open_tokenizer(prompt, path, self._frames.slot_id)
 
+    def requests(
+        self, prompt: object, given: Mapping[str, object], encode: Encode, codec: AudioCodec | None, *, streamed: bool
+    ) -> list[ScheduledRequest[Run]]:
+        if codec is None:
+            return [ScheduledRequest(job, CodesSink(job)) for job in self.jobs(prompt, given, encode)]
+        return [
+            ScheduledRequest(job, FinishingSink(job, codec.spec.sample_rate, streamed=streamed), streamed=streamed)
+            for job in self.jobs(prompt, given, encode, by_sentence=streamed)
+        ]
+
+    def sentences(self, pieces: Iterable[str]) -> Iterator[str]:
+        return sentences(pieces)
+
+    def prepare_clip(self, clip: Clip, codec: Codec, preprocess: bool | None) -> tuple[Tensor, float]:
+        if preprocess not in (None, True, False):
+            raise Error(f"preprocess must be True or False, not {preprocess!r}.")
+        samples, level = finishing.raised(read_clip(clip, codec, self._decoder.context)[0].numpy())
+        if preprocess is None or preprocess:
+            samples = finishing.tight_clip(samples, codec.sample_rate)
+        return torch.from_numpy(samples)[None], level
+
     def jobs(
-        self, prompt: object, given: Mapping[str, Any], encode: Encode, *, by_sentence: bool = False
-    ) -> list[MaskedJob]:
+        self, prompt: object, given: Mapping[str, object], encode: Encode, *, by_sentence: bool = False
+    ) -> list[OmniVoiceJob]:
         """One job for each of the `n` candidates."""
         settings = MaskedSettings.check(self._plan, given)
         count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
@@ -68,11 +96,12 @@ class MaskedIntake:
             job = self._rows_job(prompt, settings)
         return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
 
-    def check(self, given: Mapping[str, Any], encode: Encode) -> None:
+    def check(self, given: Mapping[str, object], encode: Encode) -> int:
         """Refuse what no text could be spoken with. A duration may suit a longer text, so it is left out."""
         settings = MaskedSettings.check(self._plan, given)
         check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
-        self._text_job("A", self._script(settings, "A", encode), replace(settings, frames=None), by_sentence=False)
+        script = self._script(settings, "A", encode)
+        return self._text_job("A", script, replace(settings, frames=None), by_sentence=False).width
 
     def _script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
         given = settings.given
@@ -97,7 +126,7 @@ class MaskedIntake:
             return Script(*style, replace(voice, codes=voice.codes.cpu(), transcript=with_end_mark(voice.transcript)))
         return Script(*style, None)
 
-    def _text_job(self, text: str, script: Script, settings: MaskedSettings, by_sentence: bool) -> MaskedJob:
+    def _text_job(self, text: str, script: Script, settings: MaskedSettings, by_sentence: bool) -> OmniVoiceJob:
         """Long text is cut by the model's own rule, and then finer for as long as some chunk exceeds the context."""
         if by_sentence and settings.frames is None:
             parts = [(part, estimate(part, script.pace, settings.speed)) for part in sentences([text])]
@@ -127,7 +156,7 @@ class MaskedIntake:
 
     def _chunked(
         self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
-    ) -> tuple[MaskedJob, int]:
+    ) -> tuple[OmniVoiceJob, int]:
         """The job, and the rows of its longest chunk. With no voice, the first chunk is the others' reference."""
         least, most = settings.bounds
         voice = script.voice
@@ -152,9 +181,10 @@ class MaskedIntake:
         def in_voice(chunk: int, reference: Tensor) -> list[Tensor]:
             return [torch.cat((prompts[chunk][0], self._audio_rows(reference)))]
 
-        job = MaskedJob(
-            settings,
-            prompts,
+        job = OmniVoiceJob(
+            settings=settings,
+            prompts=prompts,
+            clones_first=not voice,
             texts=chunks,
             budgets=budgets,
             in_voice=None if voice else in_voice,
@@ -163,7 +193,7 @@ class MaskedIntake:
         )
         return job, longest
 
-    def _rows_job(self, prompt: object, settings: MaskedSettings) -> MaskedJob:
+    def _rows_job(self, prompt: object, settings: MaskedSettings) -> OmniVoiceJob:
         """Upstream's rows: a text row has its id in every column, and the reference's frames follow the text."""
         given = settings.given
         codebooks = len(self._decoder.columns) - 1
@@ -193,11 +223,11 @@ class MaskedIntake:
         if rows > self._decoder.context:
             raise self._too_long(rows, "Ask for fewer frames, pass text so that it can be split")
         joined = torch.cat((self._id_rows(text[:, 0].tolist()), self._audio_rows(codes)))
-        return MaskedJob(settings, [[joined]], budgets=[settings.frames])
+        return OmniVoiceJob(settings=settings, prompts=[[joined]], budgets=[settings.frames])
 
     def _text_rows(self, script: Script, text: str, transcript: str | None, denoise: bool) -> Tensor:
         fields = {"lang": [script.language or "None"], "instruct": [script.instruction or "None"]}
-        ids = [self._ids["denoise"]] * (denoise and transcript is not None)
+        ids = [self._ids["denoise"]] if denoise and transcript is not None else []
         for name, parts in (fields | {"text": around_tags(combine(text, transcript))}).items():
             inner = (token for part in parts for token in self.tokenizer.encode(part))
             ids += [self._ids[f"{name}_start"], *inner, self._ids[f"{name}_end"]]
@@ -214,10 +244,11 @@ class MaskedIntake:
     def _too_long(self, rows: int, cure: str) -> Error:
         if rows <= MOST_CONTEXT:
             cure += f", or run: {self._variants.rebuild} --context {1 << (rows - 1).bit_length()}"
+        else:
+            cure += "."
+        context = self._decoder.context
         return Error(
-            f"The prompt and its frames take {rows} rows, more than this bundle's context of {self._decoder.context}. "
-            + cure
-            + "." * (rows > MOST_CONTEXT)
+            f"The prompt and its frames take {rows} rows, more than this bundle's context of {context}. {cure}"
         )
 
 

@@ -24,7 +24,7 @@ import soundfile
 import soxr
 import torch
 import uvicorn
-from support import NANO, TEXT, assert_within, eventually
+from support import NANO, TEXT, assert_within, engine_of, eventually, free_slots
 
 import framekiln
 from framekiln.runtime.execution.graphs import Graphs
@@ -234,25 +234,25 @@ def test_a_damaged_voice_shows_no_path(server, voices):
 
 def test_a_full_queue_and_callers_who_hang_up(cpu_bundle):
     with serving(cpu_bundle, limits=Limits(queue=1)) as server:
-        with server.model._turn(), ThreadPoolExecutor() as pool:  # the scheduler stands still meanwhile
+        with server.model._driver._lock._lock, ThreadPoolExecutor() as pool:  # the scheduler stands still meanwhile
             callers = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(4)]
             for count, caller in enumerate(callers, start=1):
                 caller.request("POST", "/v1/audio/speech", json.dumps(LONG), {"authorization": f"Bearer {KEY}"})
-                eventually(lambda count=count: len(server.service._scheduler._arriving) == count)
+                eventually(lambda count=count: len(server.model._scheduler._arriving) == count)
             assert pool.submit(server.ask, {"input": TEXT}).result()[0] == 429
         callers[0].getresponse().read(1)
         for caller in callers:
             caller.sock.shutdown(socket.SHUT_RDWR)
             caller.close()
         eventually(lambda: server.model.metrics.finished["cancelled"] == 4)
-        assert (len(server.model._engine.free), server.ask({"input": TEXT} | FIXED)[0]) == (3, 200)
+        assert (len(free_slots(server.model)), server.ask({"input": TEXT} | FIXED)[0]) == (3, 200)
         assert b'framekiln_refused_total{status="429"} 1' in server.ask(path="/metrics")[1]
 
 
 def test_a_failure_is_a_500_or_an_aborted_stream(cpu_bundle):
     with serving(cpu_bundle) as server:
         with server.open(LONG) as response:
-            with server.model._turn():
+            with server.model._driver._lock._lock, torch.inference_mode():
                 server.model._executor.weight("local.norm").fill_(torch.nan)
             with pytest.raises(http.client.IncompleteRead):
                 response.read()
@@ -262,7 +262,7 @@ def test_a_failure_is_a_500_or_an_aborted_stream(cpu_bundle):
 
 def test_a_server_is_ready_again_once_its_model_works(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(server.model._engine, "advance", lambda *_: 1 / 0)
+        patch.setattr(engine_of(server.model), "launch", lambda *_: 1 / 0)
         assert server.ask({"input": TEXT})[0] == 500
         eventually(lambda: server.ask(path="/ready")[0] == 503)
     eventually(lambda: server.ask(path="/ready")[0] == 200)
@@ -299,7 +299,7 @@ def test_a_thousand_mixed_requests(server, cpu_nano, monkeypatch):
     for numbers in (range(500), range(500, 1000)):
         with ThreadPoolExecutor(6) as pool:
             kinds += pool.map(request, numbers)
-        eventually(lambda: server.service.open == 0 and server.service._scheduler.idle)
+        eventually(lambda: server.service.open == 0 and server.model._scheduler.idle)
         gc.collect()
         held.append((len(gc.get_objects()), server.model.resident_bytes))
     assert server.model.metrics.finished - before == {
@@ -307,7 +307,7 @@ def test_a_thousand_mixed_requests(server, cpu_nano, monkeypatch):
         "cancelled": kinds.count("hang-up"),
     }
     assert held[1][0] - held[0][0] < 500
-    assert (held[1][1], len(server.model._engine.free)) == (held[0][1], 3)
+    assert (held[1][1], len(free_slots(server.model))) == (held[0][1], 3)
 
 
 def test_the_command_drains_on_sigterm(cpu_bundle):

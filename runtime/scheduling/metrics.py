@@ -1,0 +1,22 @@
+"""What a model counts."""
+
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Metrics:
+    """Totals since the model was loaded. A row-step is one row of a batch, or of a masked pass, for one step."""
+
+    useful_steps: int = 0  # row-steps that a request kept
+    scheduled_steps: int = 0  # row-steps that ran, spare rows and steps beyond a stop included
+    refills: int = 0  # slots given to a request
+    prefilled_rows: int = 0
+    reused_rows: int = 0  # prompt rows copied from another request's slot
+    finished: Counter[str] = field(default_factory=Counter)
+    stage_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by the host's clock
+
+    def add_time(self, stage: str, started: float) -> None:
+        """Count the time since `started`, a reading of `time.perf_counter`."""
+        self.stage_seconds[stage] += time.perf_counter() - started

@@ -1,0 +1,85 @@
+"""What the scheduler asks of a decode loop, and of the sink that takes a request's output."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+from ..codecs.protocol import Span
+from ..outputs import Piece, Result
+
+
+class Run(Protocol):
+    """One chunk of a request, in its slots. The rest of it is its loop's own business."""
+
+    slots: Sequence[int]
+    finish_reason: str | None
+
+    @property
+    def prompt_rows(self) -> int: ...
+
+    @property
+    def length(self) -> int:
+        """The frames or tokens that it has given."""
+
+
+R = TypeVar("R", bound=Run)
+R_co = TypeVar("R_co", bound=Run, covariant=True)
+Collect = Callable[[], None]
+
+
+class Loop(Protocol[R]):
+    """A way to generate: step by step, or by filling in masked frames. It is called under the model's lock.
+
+    The methods about prefill default to those of a loop that has none.
+    """
+
+    incremental: bool  # whether a run gives output as it steps, and not all at its end
+
+    def check_width(self, slots: int) -> None:
+        """Refuse a run that takes more slots than can step together."""
+        return
+
+    def prefill(self, run: R, prefilled: Callable[[], Iterable[R]]) -> Iterator[None] | None:
+        """The work before a run's first step, yielding between chunks. It may copy from the `prefilled` runs."""
+        return None
+
+    def is_cached(self, run: R, prefilled: Iterable[R]) -> bool:
+        """Whether a run's whole prefill can be copied from these."""
+        return False
+
+    def must_copy_now(self, prompt: Tensor, source: R) -> bool:
+        """Whether `source` has this prompt, in a state that its first step will overwrite."""
+        return False
+
+    def batch(self, runs: Sequence[R]) -> list[R]:
+        """The first run, and those after it that can step with it."""
+
+    def launch(self, runs: Sequence[R], steps: int) -> Collect:
+        """Start up to `steps` steps of a batch. What it returns waits for the device, and updates the runs."""
+
+
+class Sink(Protocol):
+    """Turns a job's runs into pieces and a result: audio, text or codes. All but `result` run under the model's lock.
+
+    The defaults are those of a sink that needs no codec and gives no pieces.
+    """
+
+    def steps_due(self, chunk: int) -> int | None:
+        """The steps that a chunk must still take for a stream's next piece, if a step can bring one."""
+        return None
+
+    def spans(self, chunk: int) -> list[Span]:
+        """A chunk's codes that are now ready for the codec."""
+        return []
+
+    def receive(self, chunk: int, waveforms: list[Tensor]) -> None:
+        """Take the audio of what `spans` last gave."""
+        return
+
+    def new_pieces(self) -> Sequence[Piece]:
+        """What is next in order. The last piece of all has the finish reason."""
+        return ()
+
+    def result(self, pieces: Sequence[Piece]) -> Result:
+        """The whole, of a job that has ended and gave these pieces."""

@@ -1,0 +1,68 @@
+"""A request as the scheduler holds it: a job, the sink of its output, and the pieces that are yet to be read."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic
+
+from ...artifacts.errors import Error
+from ..audio import Audio
+from ..outputs import Piece
+from .jobs import Job
+from .protocols import R_co, Sink
+
+_MOST_UNREAD = 30.0  # seconds of audio
+
+
+def not_finite() -> Error:
+    return Error(
+        "The model's logits became NaN or infinite. Run `framekiln verify` on the bundle; "
+        "if it is float16, rebuild it with --dtype bfloat16 or float32."
+    )
+
+
+class ScheduledRequest(Generic[R_co]):
+    """One candidate. Its reader, in any thread, takes from `pieces` and looks at `done`.
+
+    A `streamed` request is read as it is made: its pieces are hurried, and its chunks go one after another.
+    """
+
+    def __init__(self, job: Job[R_co], sink: Sink, *, streamed: bool = False) -> None:
+        self.job = job
+        self.sink = sink
+        self.streamed = streamed
+        self.pieces: deque[Piece] = deque()
+        self.gave_pieces = False
+        self.finish_reason: str | None = None
+        self.failure: BaseException | None = None  # what broke the scheduler's round, if that is how it ended
+        self.owner: Callable[[], object] | None = None  # a weak reference to its handle
+        self.notify: Callable[[], None] | None = None  # wakes an asynchronous reader, for new pieces and at the end
+
+    @property
+    def done(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def backpressured(self) -> bool:
+        """Whether its reader has fallen so far behind that it may pause."""
+        if not (self.streamed and self.pieces):
+            return False
+        return sum(piece.seconds for piece in self.pieces.copy() if isinstance(piece, Audio)) > _MOST_UNREAD
+
+    def publish(self) -> None:
+        """Pass the sink's new pieces on to the reader."""
+        pieces = self.sink.new_pieces()
+        if pieces:
+            self.gave_pieces = True
+            self.pieces.extend(pieces)
+            self.wake_reader()
+
+    def wake_reader(self) -> None:
+        if self.notify is not None:
+            self.notify()
+
+    def raise_if_failed(self) -> None:
+        if self.failure is not None:
+            message = f"The model failed while this request was under way: {self.failure!r}. Try it again."
+            raise Error(message) from self.failure
+        if self.finish_reason == "error":
+            raise not_finite()

@@ -1,0 +1,133 @@
+"""The sinks that any family can use: its codes, and its audio through a codec that streams."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..audio import Audio
+from ..codecs.protocol import AudioCodec, Span
+from ..outputs import Output, Piece
+from .jobs import Job
+from .protocols import Run, Sink
+
+_SLACK = 4  # steps that a round may take even if a whole piece is complete sooner, so that codec calls are fuller
+
+
+def joined_audio(pieces: Sequence[Piece]) -> Audio:
+    audio = [piece for piece in pieces if isinstance(piece, Audio)]
+    return replace(audio[-1], waveform=torch.cat([piece.waveform for piece in audio], dim=1))
+
+
+class CodesSink(Sink):
+    def __init__(self, job: Job[Run]) -> None:
+        self._job = job
+
+    def result(self, pieces: Sequence[Piece]) -> Output:
+        job = self._job
+        codes = [job.frames(chunk) for chunk in range(len(job.runs))]
+        return Output(job.finish_reason or "error", codes=torch.cat(codes))
+
+
+@dataclass
+class _Decoded:
+    """How far one chunk has been decoded, and its audio that is not yet in a piece."""
+
+    frames: int = 0
+    waveforms: list[Tensor] = field(default_factory=list)
+    priming: bool = False  # whether the first of the last spans was the prefix, which is not to be heard
+
+
+class AudioSink(Sink):
+    """Decodes each chunk as it grows, in the chunk's own slot. The pieces are the same in any schedule.
+
+    `prefix` is codes that the audio continues. `pauses` are the seconds of silence after each chunk but the last.
+    """
+
+    def __init__(
+        self,
+        job: Job[Run],
+        codec: AudioCodec,
+        *,
+        prefix: Tensor | None = None,
+        pauses: Sequence[float] = (),
+        mono: bool = False,
+    ) -> None:
+        self._job = job
+        self._spec = codec.spec
+        self._mixes = codec.mixes
+        self._prefix = prefix
+        self._pauses = pauses
+        self._mono = mono
+        self._decoded: dict[int, _Decoded] = defaultdict(_Decoded)
+        self._playing = 0  # the chunk whose audio comes next
+
+    def steps_due(self, chunk: int) -> int:
+        frames = self._decoded[chunk].frames
+        least = _SLACK if self._mixes and frames >= self._spec.max_chunk else 1
+        return max(least, frames + self._piece_size(frames) - self._job.runs[chunk].length)
+
+    def spans(self, chunk: int) -> list[Span]:
+        run = self._job.runs[chunk]
+        decoded = self._decoded[chunk]
+        spans: list[Span] = []
+        if run.finish_reason == "error":
+            return spans
+        slot = run.slots[0]
+        lead = 0 if self._prefix is None else len(self._prefix)
+        while decoded.frames < run.length:
+            left = run.length - decoded.frames
+            size = self._piece_size(decoded.frames)
+            if left < size and not run.finish_reason:
+                break
+            if self._prefix is not None and not decoded.frames:  # the codec must hear the clip that they continue
+                spans.append(Span(slot, 0, self._prefix))
+                decoded.priming = True
+            count = min(size, left)
+            spans.append(Span(slot, lead + decoded.frames, self._job.frames(chunk, decoded.frames, count)))
+            decoded.frames += count
+        return spans
+
+    def receive(self, chunk: int, waveforms: list[Tensor]) -> None:
+        decoded = self._decoded[chunk]
+        if decoded.priming:
+            waveforms = waveforms[1:]
+            decoded.priming = False
+        if self._mono:
+            waveforms = [waveform.mean(0, keepdim=True) for waveform in waveforms]
+        decoded.waveforms += waveforms
+
+    def new_pieces(self) -> list[Audio]:
+        job = self._job
+        reason = job.finish_reason
+        if reason == "error":
+            return []
+        waveforms: list[Tensor] = []
+        while self._playing < len(job.runs):
+            decoded = self._decoded[self._playing]
+            waveforms += decoded.waveforms
+            decoded.waveforms = []
+            if not job.runs[self._playing].finish_reason:
+                break
+            if self._playing < len(self._pauses):
+                waveforms.append(self._silence(self._pauses[self._playing]))
+            self._playing += 1
+        if reason and not waveforms:
+            waveforms.append(self._silence(0))
+        return [
+            Audio(waveform, self._spec.sample_rate, reason if count == len(waveforms) else None, job.candidate)
+            for count, waveform in enumerate(waveforms, start=1)
+        ]
+
+    def result(self, pieces: Sequence[Piece]) -> Audio:
+        return joined_audio(pieces)
+
+    def _piece_size(self, decoded: int) -> int:
+        """1, 2, 4, ... frames: each is ready before the last has played, at up to half of real time."""
+        return min(decoded + 1, self._spec.max_chunk)
+
+    def _silence(self, seconds: float) -> Tensor:
+        channels = 1 if self._mono else self._spec.channels
+        return torch.zeros((channels, round(seconds * self._spec.sample_rate)), dtype=torch.float32)

@@ -1,0 +1,99 @@
+"""A job of the stepwise loop, and the sink of a text model's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..outputs import Output, Piece, TextPiece
+from ..scheduling.jobs import Branches, Job, Rank
+from ..scheduling.protocols import Sink
+from ..text.chunking import pause_after
+from ..text.tokenizer import Tokenizer
+from ..voice import Voice
+from .engine import Run
+from .settings import Settings
+from .slots import Request
+
+
+@dataclass(kw_only=True)
+class StepwiseJob(Job[Run]):
+    settings: Settings
+    prefix: Tensor | None = None  # codes that the audio continues
+    budgets: Sequence[int] = ()  # the most frames of each chunk, where that is not the settings' limit
+    in_voice: Callable[[int, Tensor], Branches] | None = None  # a later chunk's prompt, with the first as its voice
+
+    @property
+    def rank(self) -> Rank | None:
+        if self.settings.decoder.frames:
+            return None
+        return Rank(self.settings.max_steps, int(self.settings.given.get("attempt_id", 0)) + self.candidate)
+
+    @property
+    def last_pause(self) -> float:
+        return pause_after(self.texts[-1])
+
+    def next_run(self, slots: Sequence[int]) -> Run:
+        return Run(self.next_request(), slots, min_steps=self.settings.min_steps)
+
+    def next_request(self) -> Request:
+        chunk = len(self.runs)
+        branches = self.prompts[chunk]
+        if chunk and self.in_voice is not None:
+            reference = self._reference(max(map(len, branches)))
+            if len(reference):
+                branches = self.in_voice(chunk, reference)
+        settings = replace(self.settings, max_steps=self.budgets[chunk]) if self.budgets else self.settings
+        return settings.request(*branches, candidate=self.candidate, chunk=self.first_chunk + chunk)
+
+    def frames(self, chunk: int, start: int = 0, count: int | None = None) -> Tensor:
+        run = self.runs[chunk]
+        depth = self.settings.depth
+        end = run.length if count is None else min(run.length, start + count)
+        return torch.tensor([codes[1:depth] for codes in run.drawn[start:end]], dtype=torch.int64).view(-1, depth - 1)
+
+    def as_voice(self) -> dict[str, object]:
+        codes = self._reference(self.settings.decoder.context // 2)
+        return {"voice": Voice(codes)} if len(codes) else {}
+
+    def _reference(self, rows: int) -> Tensor:
+        """The first chunk's codes, as the voice of a prompt of so many rows."""
+        # The reference and its markers may have half of the room that the prompt leaves; new frames need the rest.
+        return self.frames(0, 0, max(0, (self.settings.decoder.context - rows - 16) // 2))
+
+
+class TextSink(Sink):
+    """A text model's answer: whole, and if it is `streamed`, also piece by piece."""
+
+    def __init__(self, job: StepwiseJob, tokenizer: Tokenizer, *, streamed: bool) -> None:
+        self._job = job
+        self._tokenizer = tokenizer
+        self._streamed = streamed
+        self._sent = 0  # tokens
+        self._lead = 0  # where the last piece began. It is decoded again, since it can change the next one's text.
+
+    def steps_due(self, chunk: int) -> int:
+        return 1
+
+    def new_pieces(self) -> list[TextPiece]:
+        """Tokens that end within a character wait for the rest of it."""
+        (run,) = self._job.runs
+        reason = run.finish_reason
+        if not self._streamed or reason == "error":
+            return []
+        tokens = [token for (token,) in run.drawn[self._lead :]]
+        known = self._sent - self._lead
+        whole = self._tokenizer.decode(tokens[: run.length - self._lead])
+        text = whole[len(self._tokenizer.decode(tokens[:known])) :]
+        if not reason and (not text or text.endswith("\N{REPLACEMENT CHARACTER}")):
+            return []
+        self._lead = self._sent
+        self._sent = len(run.drawn)
+        return [TextPiece(torch.tensor(tokens[known:], dtype=torch.int64), text, reason, self._job.candidate)]
+
+    def result(self, pieces: Sequence[Piece]) -> Output:
+        (run,) = self._job.runs
+        tokens = [token for (token,) in run.drawn]
+        text = self._tokenizer.decode(tokens[: run.length])
+        return Output(run.finish_reason or "error", tokens=torch.tensor(tokens, dtype=torch.int64), text=text)
