@@ -110,7 +110,7 @@ class Driver:
     def _start_process(self) -> None:
         self._lock = FairLock()
         self._worker = ThreadPoolExecutor(1, "framekiln-scheduler")  # starts on first use, and ends with the model
-        self._worker_queued = False
+        self._worker_queued: bool = False
         self._pid = os.getpid()
         _loaded_in.add(self._pid)
 
