@@ -46,6 +46,7 @@ class Decoder(Record, frozen=True):
     recurrent: DType | None = None  # if steps overwrite their state, the dtype of its recurrence
     window: Index = 0  # rows after which a state of fixed size has begun to drop some
     ranks: bool = False  # whether `controls` has the column RANKED
+    most_context: Index = 0  # the largest context that the model can be built with; 0 if its recipe did not say
 
 
 class Prompt(Record, frozen=True):

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Real
-from typing import Any
+
+_CLOSE = 0.75  # the similarity of a four-letter name with one letter wrong
 
 
 class Error(Exception):
@@ -29,11 +30,12 @@ class UnknownError(Error):
     name: object
 
 
-def unknown(what: str, name: object, valid: Iterable[str]) -> Error:
-    """The error for a name that is not one of `valid`, with the nearest one suggested."""
+def unknown(what: str, name: object, valid: Iterable[str], *, suggest: bool = True) -> Error:
+    """The error for a name that is not one of `valid`. It suggests one that the name may be a misspelling of."""
     names = sorted(valid)
-    nearest = get_close_matches(str(name), names, n=1)
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    folded = {known.casefold(): known for known in names}
+    nearest = get_close_matches(str(name).casefold(), folded, n=1, cutoff=_CLOSE)
+    hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest and suggest else ""
     error = UnknownError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
     error.what = what
     error.name = name
@@ -42,16 +44,18 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> Error:
 
 def check_count(name: str, value: object, low: int, high: int | None = None) -> int:
     """Return `value` if it is a whole number within the bounds."""
-    whole = getattr(value, "__index__", None)
-    if whole is not None and not isinstance(value, bool):
-        number = whole()
-        if low <= number and (high is None or number <= high):
-            return number
+    try:
+        number = value.__index__() if hasattr(value, "__index__") and not isinstance(value, bool) else None
+    except TypeError:  # arrays and tensors have the method, whatever they hold
+        number = None
+    if number is not None and low <= number and (high is None or number <= high):
+        return number
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise Error(f"{name} must be a whole number {bounds}, not {value!r}.")
 
 
-def check_number(name: str, value: Any, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore
-        raise Error(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")
-    return float(value)
+def check_number(name: str, value: object, low: float, high: float) -> float:
+    """Return `value` as a float if it is a real number within the bounds, which NaN is not."""
+    if isinstance(value, Real) and not isinstance(value, bool) and value <= high and not value < low:
+        return float(value)
+    raise Error(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.")

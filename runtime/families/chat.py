@@ -4,43 +4,54 @@ import json
 from collections.abc import Mapping
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
 
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Prompt
+from ..settings.kinds import TokenValues
+from ..settings.reading import names_of
 from ..text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+    from jinja2.nodes import Node
+    from jinja2.parser import Parser
 
 
 class ChatPrompts:
     """A text model's own chat template, rendered in Jinja's sandbox."""
 
-    settings = ("system", "chat", "thinking")
+    settings = names_of(TokenValues, text_only=True)
 
     def __init__(self, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self._prompt = prompt
         self._tokenizer = tokenizer
 
-    def rows(self, text: str, system: object = None, chat: object = None, thinking: object = None) -> Tensor:
-        """`chat` defaults to whether the model has a template. Without it the model continues the text as it stands."""
-        if not isinstance(chat, bool | None) or not isinstance(system, str | None):
-            raise Error("chat must be True or False, and system must be text.")
-        if not isinstance(thinking, bool | None):
-            raise Error(f"thinking must be True or False, not {thinking!r}.")
-        if thinking is not None and (chat is False or "enable_thinking" not in (self._prompt.chat_template or "")):
+    def rows(
+        self, text: str, system: str | None = None, chat: bool | None = None, thinking: bool | None = None
+    ) -> Tensor:
+        """The prompt's ids [rows, 1], for checked settings.
+
+        `chat` defaults to whether the model has a template. Without it the model continues the text as it stands.
+        """
+        template = self._prompt.chat_template
+        if chat is None:
+            chat = template is not None
+        if thinking is not None and not (chat and "enable_thinking" in (template or "")):
             raise Error("thinking needs a chat template that can switch it, and none is in use. Leave it out.")
-        if chat and self._prompt.chat_template is None:
+        if chat and template is None:
             raise Error("This model has no chat template. Leave out chat, and it continues the text as it stands.")
-        if chat is False or self._prompt.chat_template is None:
+        if not chat:
             if system is not None:
                 raise Error("A system message needs a chat template, and none is in use. Put it in the prompt itself.")
             ids = self._tokenizer.encode(text, mark=True)
         else:
             turns = [("user", text)] if system is None else [("system", system), ("user", text)]
             messages = [{"role": role, "content": words} for role, words in turns]
-            switches = {} if thinking is None else {"enable_thinking": thinking}
+            switches = {} if thinking is None else {"enable_thinking": bool(thinking)}
             ids = self._tokenizer.encode(self._render(messages, self._prompt.special_tokens | switches))
         return torch.tensor(ids, dtype=torch.int64).view(-1, 1)
 
@@ -51,7 +62,7 @@ class ChatPrompts:
             raise Error(f"The model's chat template failed: {error}. Pass chat=False (--raw) to do without.") from error
 
     @cached_property
-    def _template(self) -> Any:
+    def _template(self) -> "Template":
         from jinja2.ext import Extension, loopcontrols
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -60,7 +71,7 @@ class ChatPrompts:
 
             tags = {"generation"}  # noqa: RUF012
 
-            def parse(self, parser: Any) -> Any:
+            def parse(self, parser: "Parser") -> "list[Node]":
                 next(parser.stream)
                 return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 

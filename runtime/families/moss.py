@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...artifacts.errors import Error, check_count, check_number
+from ...artifacts.errors import Error
 from ...artifacts.manifest import Decoder, Prompt
+from ..settings.kinds import FrameValues, PromptFields
+from ..settings.reading import names_of, read, rules_of
 from ..text.tokenizer import Tokenizer
 
 Piece = str | int | Tensor  # text to encode, a special id, or finished rows
@@ -23,7 +24,8 @@ _LABELS = {
     "ambient_sound": "Ambient Sound",
     "language": "Language",
 }
-FIELDS = (*_LABELS, "duration")
+FIELDS = tuple(rules_of(PromptFields))
+_TEXT_SETTINGS = names_of(FrameValues, text_only=True)
 
 
 @dataclass(frozen=True)
@@ -36,23 +38,21 @@ class Script:
     fields: Mapping[str, str] = field(default_factory=dict)
 
 
-def read_fields(given: Mapping[str, Any]) -> dict[str, str]:
+def read_fields(given: Mapping[str, object]) -> dict[str, str]:
     """The prompt fields among some settings, as text. `duration` is `frames` in seconds."""
-    fields = {name: given[name] for name in FIELDS if given.get(name) is not None}
-    if "duration" in fields:
-        if "frames" in fields:
+    values = read(PromptFields, given)
+    fields = {name: getattr(values, name) for name in _LABELS}
+    if values.duration is not None:
+        if values.frames is not None:
             raise Error("duration and frames both say how long to speak. Give one of them.")
-        fields["frames"] = round(check_number("duration", fields.pop("duration"), 0.08, 86400) * _FRAME_RATE)
-    if "frames" in fields:
-        fields["frames"] = str(check_count("frames", fields["frames"], 1))
-    for name, value in fields.items():
-        if not isinstance(value, str):
-            raise Error(f"{name} must be text, not {value!r}.")
-    return fields
+        fields["frames"] = round(values.duration * _FRAME_RATE)
+    return {name: str(value) for name, value in fields.items() if value is not None}
 
 
 class SpeechPrompts(ABC):
-    settings: tuple[str, ...] = ("voice", "transcript", "max_text_tokens", "normalize", *FIELDS)
+    """Lays a script out as a MOSS model's prompt rows. `settings` are those that a text prompt adds to the loop's."""
+
+    settings: tuple[str, ...] = (*_TEXT_SETTINGS, *FIELDS)
 
     def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
         assert decoder.frames is not None
@@ -103,7 +103,7 @@ class SpeechPrompts(ABC):
 class NanoPrompts(SpeechPrompts):
     """One reference at most, and every field left at None."""
 
-    settings = ("voice", "transcript", "max_text_tokens", "normalize")
+    settings = _TEXT_SETTINGS
 
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
         if len(references) > 1:

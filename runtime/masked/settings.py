@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -11,20 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...artifacts.errors import Error, check_count, check_number, unknown
+from ...artifacts.errors import Error, check_count
 from ...artifacts.manifest import Decoder, Masked, Plan
-from ...artifacts.masking import MOST_STEPS, Controls
+from ...artifacts.masking import Controls
+from ..settings.kinds import LONGEST, MaskedValues
+from ..settings.reading import asked_for, names_of, read, rules_of
+from ..settings.rules import check_flag as check_flag
+from ..settings.rules import check_frame_bounds
 from .engine import Request
 
-TEXT_SETTINGS = (
-    *("voice", "transcript", "language", "instruction", "normalize"),
-    *("speed", "min_frames", "max_frames", "chunk_threshold", "chunk_duration"),
-)
-SETTINGS = (
-    *("seed", "n", "steps", "t_shift", "temperature", *Controls._fields),
-    *("frames", "duration", "denoise", "postprocess", "text_rows", *TEXT_SETTINGS),
-)
-_LONGEST = 86400  # seconds
+TEXT_SETTINGS = names_of(MaskedValues, text_only=True)
+SETTINGS = tuple(rules_of(MaskedValues))
 
 
 def schedule(cells: int, steps: int, shift: float) -> list[int]:
@@ -41,8 +38,11 @@ def schedule(cells: int, steps: int, shift: float) -> list[int]:
 
 @dataclass(frozen=True)
 class MaskedSettings:
+    """A masked request's settings, fitted to its model."""
+
     decoder: Decoder
     masked: Masked
+    values: MaskedValues
     seed: int
     steps: int
     t_shift: float
@@ -56,36 +56,28 @@ class MaskedSettings:
     given: Mapping[str, Any]  # without the defaults
 
     @classmethod
-    def check(cls, plan: Plan, settings: Mapping[str, Any]) -> "MaskedSettings":
-        """A setting of None means its default."""
-        stray = [name for name in settings if name not in SETTINGS]
-        if stray:
-            raise unknown(f"setting for {plan.family}:", stray[0], SETTINGS)
-        asked = {name: value for name, value in settings.items() if value is not None}
+    def check(cls, plan: Plan, settings: Mapping[str, object]) -> "MaskedSettings":
+        """Check what a caller gave. A setting of None means its default."""
+        asked = asked_for(plan.family, settings, SETTINGS)
         masked = plan.decoder.masked
         assert masked is not None
-        given: dict[str, Any] = {"speed": 1, **plan.defaults, **_temperatures(asked), **asked}
-        least = check_count("min_frames", given.get("min_frames", 1), 0)
-        most = check_count("max_frames", given["max_frames"], 1) if "max_frames" in given else math.inf
-        if least > most:
-            raise Error(f"min_frames ({least}) is more than max_frames ({most}). Raise max_frames.")
-        threshold, chunk = (
-            masked.frame_rate * check_number(name, given[name], 0.1, _LONGEST)
-            for name in ("chunk_threshold", "chunk_duration")
-        )
+        values = read(MaskedValues, {**plan.defaults, **asked})
+        most = values.max_frames or math.inf
+        check_frame_bounds(values.min_frames, most)
         return cls(
             decoder=plan.decoder,
             masked=masked,
-            seed=check_count("seed", given["seed"], 0, 2**64 - 1) if "seed" in given else secrets.randbits(64),
-            steps=check_count("steps", given["steps"], 1, MOST_STEPS),
-            t_shift=check_number("t_shift", given["t_shift"], 0.001, 1000),
-            controls=Controls(*(check_number(name, given[name], 0, 1000) for name in Controls._fields)),
-            frames=_frames(asked, masked.frame_rate),
-            speed=check_number("speed", given["speed"], 0.1, 10),
-            bounds=(max(1, least), most),
-            chunking=(threshold, chunk),
-            denoise=check_flag("denoise", given.get("denoise", True)),
-            postprocess=check_flag("postprocess", given.get("postprocess", True)),
+            values=values,
+            seed=secrets.randbits(64) if values.seed is None else values.seed,
+            steps=values.steps,
+            t_shift=values.t_shift,
+            controls=_controls(values, asked),
+            frames=_frames(values, asked, masked.frame_rate),
+            speed=values.speed,
+            bounds=(max(1, values.min_frames), most),
+            chunking=(masked.frame_rate * values.chunk_threshold, masked.frame_rate * values.chunk_duration),
+            denoise=values.denoise,
+            postprocess=values.postprocess,
             given=asked,
         )
 
@@ -99,26 +91,23 @@ class MaskedSettings:
         return Request(rows, codes, quotas, self.controls, int(key), ending)
 
 
-def check_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise Error(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
-
-
-def _temperatures(asked: Mapping[str, Any]) -> dict[str, float]:
-    """`temperature` is the class temperature. As in every family, 0 leaves nothing to chance."""
-    if "temperature" not in asked:
-        return {}
+def _controls(values: MaskedValues, asked: Collection[str]) -> Controls:
+    """The programs' controls. `temperature` is the class temperature; as in every family, 0 leaves nothing to chance."""
+    controls = Controls(values.guidance, values.layer_penalty, values.position_temperature, values.class_temperature)
+    if values.temperature is None:
+        return controls
     if "class_temperature" in asked:
         raise Error("temperature is another name for class_temperature. Give one of them.")
-    temperature = check_number("temperature", asked["temperature"], 0, 1000)
-    return {"class_temperature": temperature} | ({} if temperature else {"position_temperature": 0.0})
+    if values.temperature == 0 and "position_temperature" not in asked:
+        controls = controls._replace(position_temperature=0.0)
+    return controls._replace(class_temperature=values.temperature)
 
 
-def _frames(asked: Mapping[str, Any], rate: int) -> int | None:
+def _frames(values: MaskedValues, asked: Collection[str], rate: int) -> int | None:
+    """The length that was asked for, if one was."""
     named = [name for name in ("duration", "frames", "speed") if name in asked]
     if len(named) > 1:
         raise Error(f"{named[0]} and {named[1]} both say how long to speak. Give one of them.")
-    if "duration" in asked:
-        return max(1, math.floor(rate * check_number("duration", asked["duration"], 0.001, _LONGEST)))
-    return check_count("frames", asked["frames"], 1, _LONGEST * rate) if "frames" in asked else None
+    if values.duration is not None:
+        return max(1, math.floor(rate * values.duration))
+    return None if values.frames is None else check_count("frames", values.frames, 1, LONGEST * rate)

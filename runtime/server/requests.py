@@ -2,15 +2,17 @@
 
 import base64
 import binascii
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from ...artifacts.errors import Error
+from ..settings.kinds import SPEECH_KINDS
+from ..settings.reading import merged_rules
 
 Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
-_SETTINGS = {"instructions": "instruction", "ref_text": "transcript"}  # of the fields that have another name
-_Number = float | list[float] | None
+_RULES = {name: rule for name, rule in merged_rules(SPEECH_KINDS).items() if rule.http and rule.json_type}
+_FIELDS = {name: rule.http if isinstance(rule.http, str) else name for name, rule in _RULES.items()}  # by setting
 
 
 class RefusalError(Error):
@@ -26,58 +28,50 @@ class _VoiceId(BaseModel):
     id: str
 
 
-class SpeechRequest(BaseModel):
-    """OpenAI's fields, then those that other servers of these models take. The model checks the settings' ranges."""
+class _Body(BaseModel):
+    """The fields that are the server's to act on: OpenAI's, then those that other servers of these models take."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
     input: str
     model: str | None = None  # clients name OpenAI's, so any will do
     voice: str | _VoiceId | None = None
-    instructions: str | None = None
     response_format: Format = "mp3"
     speed: Annotated[float, Field(ge=0.25, le=4)] = 1.0
     stream_format: Literal["audio", "sse"] = "audio"
 
     stream: bool = True
     ref_audio: str | None = None
-    ref_text: str | None = None
-    seed: int | None = None
-    language: str | None = None
-    duration: float | None = None
-    guidance: float | None = None
-    temperature: _Number = None
-    top_k: _Number = None
-    top_p: _Number = None
-    repetition_penalty: _Number = None
-    presence_penalty: _Number = None
-    stop_temperature: float | None = None
-    max_frames: int | None = None
-    min_frames: int | None = None
-    n_vq: int | None = None
-    steps: int | None = None
-    t_shift: float | None = None
-    layer_penalty: float | None = None
-    position_temperature: float | None = None
-    class_temperature: float | None = None
-    denoise: bool | None = None
-    postprocess: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
+    def _null_is_absent(cls, given: object) -> object:
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
-    def settings(self) -> dict[str, Any]:
-        """Under the library's names."""
-        ours = {"input", "model", "voice", "response_format", "speed", "stream_format", "stream", "ref_audio"}
-        given = self.model_dump(exclude=ours, exclude_none=True)
-        return {_SETTINGS.get(name, name): value for name, value in given.items() if value != ""}
+
+if TYPE_CHECKING:
+
+    class _WithSettings(_Body):
+        duration: float | None  # the one setting that the server reads too
+
+else:
+    _WithSettings = create_model(
+        "_WithSettings", __base__=_Body, **{_FIELDS[name]: (rule.json_type | None, None) for name, rule in _RULES.items()}
+    )
+
+
+class SpeechRequest(_WithSettings):
+    """The whole body, with a field for each setting that may come over HTTP. The model checks their ranges."""
+
+    def settings(self) -> dict[str, object]:
+        """The settings that were sent, under the library's names. An empty text counts as none."""
+        sent = {name: getattr(self, field) for name, field in _FIELDS.items()}
+        return {name: value for name, value in sent.items() if value not in (None, "")}
 
 
 def not_taken(setting: object) -> RefusalError:
     """For a field that is another model's. The library's own error would offer settings that are no fields."""
-    field = next((field for field, name in _SETTINGS.items() if name == setting), str(setting))
+    field = _FIELDS.get(str(setting), str(setting))
     return RefusalError(400, f"This server's model does not take {field}. Leave it out.", field)
 
 

@@ -4,18 +4,14 @@ Its four inputs are folded linearly into 32 bits before they are mixed. So all r
 2**32 numbers at different offsets, and two that meet go on together. The default generator has no such structure.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...artifacts.errors import Error, check_count, unknown
+from ...artifacts.errors import Error
 from ...artifacts.manifest import Plan
+from ..settings.kinds import COUNTER_RNG, TokenValues
 
-NAME = "counter_cdf_v2"
-_GENERATORS = ("philox", NAME)
 _ATTEMPT = 747796405
 _STEP = 289133645
 _SEED = 277803737
@@ -23,19 +19,15 @@ _STREAM = 144269504
 _MIX = 277803737
 
 
-def is_chosen(plan: Plan, given: Mapping[str, Any]) -> bool:
-    """Whether a request's settings ask for this generator. Checks `rng` and `attempt_id`."""
-    name = given.get("rng", _GENERATORS[0])
-    if not isinstance(name, str) or name not in _GENERATORS:
-        raise unknown("rng", name, _GENERATORS)
-    if name != NAME:
-        if "attempt_id" in given:
-            raise Error(f"attempt_id goes with rng={NAME!r}. Add that, or tell requests apart by their seeds.")
-        return False
+def attempt_of(plan: Plan, values: TokenValues) -> int | None:
+    """The request's id in this generator, or None if its settings do not ask for the generator."""
+    if values.rng != COUNTER_RNG:
+        if values.attempt_id is not None:
+            raise Error(f"attempt_id goes with rng={COUNTER_RNG!r}. Add that, or tell requests apart by their seeds.")
+        return None
     if not plan.decoder.ranks:
-        raise Error(f"The sampler of {plan.family} cannot draw as {NAME} does. Leave out rng.")
-    check_count("attempt_id", given.get("attempt_id", 0), -(2**63), 2**64 - 1)
-    return True
+        raise Error(f"The sampler of {plan.family} cannot draw as {COUNTER_RNG} does. Leave out rng.")
+    return values.attempt_id or 0
 
 
 def uniforms(attempt_id: int, seed: int, steps: range, stream: int = 0) -> Tensor:

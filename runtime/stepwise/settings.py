@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from ...artifacts import controls as layout
-from ...artifacts.errors import Error, check_count, check_number, unknown
-from ...artifacts.manifest import Decoder, Plan
+from ...artifacts.errors import Error, check_count
+from ...artifacts.manifest import Decoder, Frames, Plan
 from ..execution.variants import Variants
+from ..settings.kinds import FramePartValues, FrameValues, SamplingValues, TokenValues
+from ..settings.reading import asked_for, names_of, read
+from ..settings.rules import check_frame_bounds
 from . import counter
 from .slots import Request
 
-_DRAWS = ("seed", *layout.SETTINGS)
-TOKEN_SETTINGS = (*_DRAWS, "n", "max_tokens", "stop_ids", "rng", "attempt_id")
-FRAME_PART_SETTINGS = (*_DRAWS, *layout.STOP_SETTINGS, "min_frames", "n_vq", "guidance")
-FRAME_SETTINGS = (*FRAME_PART_SETTINGS, "n", "max_frames", "neutral", "mono")
+TOKEN_SETTINGS = names_of(TokenValues, text_only=False)
+FRAME_PART_SETTINGS = names_of(FramePartValues, text_only=False)
+FRAME_SETTINGS = names_of(FrameValues, text_only=False)
 GUIDANCE = 1.5  # when a neutral prompt is given without a scale
 STOP = 1  # the decision of a frame's channel 0; 0 continues
 _ANY_SAMPLING = Variants()
@@ -37,91 +39,111 @@ def uniforms(seed: int, part: int, steps: int, channels: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Settings:
+    """A stepwise request's settings, fitted to its model."""
+
     decoder: Decoder
+    values: TokenValues | FrameValues
+    given: Mapping[str, Any]  # what `values` was read from, with the prompt fields
+    variants: Variants
+    serving: frozenset[int]  # indices into `variants.sampling`
     seed: int
     controls: Tensor  # [channels, COLUMNS]
     max_steps: int
-    min_steps: int
-    depth: int  # channels in use
     stop_ids: frozenset[int]
-    given: Mapping[str, Any]  # with the defaults, for the prompt builder
-    variants: Variants
-    serving: frozenset[int]  # indices into `variants.sampling`
+    min_steps: int = 0
+    depth: int = 1  # channels in use
+    guided: bool = False
+    attempt_id: int | None = None  # if the counter generator makes the draws
 
     @classmethod
     def check(
         cls,
         plan: Plan,
-        settings: Mapping[str, Any],
+        settings: Mapping[str, object],
         valid: Sequence[str] | None = None,
         variants: Variants = _ANY_SAMPLING,
     ) -> "Settings":
-        """A setting of None means its default. `valid` names those that may be given, if not the decoder's own.
+        """Check what a caller gave. `valid` names the settings that may be given, if not the decoder's own.
 
-        The defaults are the family's if a variant serves them, and otherwise a variant's own pinned values.
+        A setting of None means its default: the family's if a variant serves that, or else a variant's pinned value.
         """
-        valid = valid or (FRAME_SETTINGS if plan.decoder.frames else TOKEN_SETTINGS)
-        stray = [name for name in settings if name not in valid]
-        if stray:
-            raise unknown(f"setting for {plan.family}:", stray[0], valid)
-        asked = {name: value for name, value in settings.items() if value is not None}
+        frames = plan.decoder.frames
+        asked = asked_for(plan.family, settings, valid or (FRAME_SETTINGS if frames else TOKEN_SETTINGS))
         for pins in ({}, *variants.sampling):
-            checked = cls._check(plan, pins | asked, variants)
+            chosen = {**pins, **asked}
+            checked = cls._of_frames(plan, frames, chosen, variants) if frames else cls._of_tokens(plan, chosen, variants)
             if checked.serving:
                 return checked
         raise variants.unserved(asked)
 
     @classmethod
-    def _check(cls, plan: Plan, asked: Mapping[str, Any], variants: Variants) -> "Settings":
+    def _of_tokens(cls, plan: Plan, chosen: Mapping[str, object], variants: Variants) -> "Settings":
         decoder = plan.decoder
-        channels = len(plan.decoder.channels)
-        given: dict[str, Any] = {**layout.NEUTRAL, **plan.defaults, **asked}
-        seed = check_count("seed", given["seed"], 0, 2**64 - 1) if "seed" in given else secrets.randbits(64)
-        if decoder.frames is None:
-            rows = _code_controls(given, 1, 1)
-            steps = check_count("max_tokens", given["max_tokens"], 1)
-            stop_ids = _stop_ids(decoder, given)
-            serving = variants.serving(_by_name(layout.SETTINGS, rows))
-            controls = _controls(decoder, rows, 1.0)
-            counted = counter.is_chosen(plan, given)
-            if decoder.ranks:
-                controls = torch.cat((controls, torch.tensor([[float(counted)]])), dim=1)
-            return cls(decoder, seed, controls, steps, 0, 1, stop_ids, given, variants, serving)
-
-        n_vq = check_count("n_vq", given.get("n_vq", channels - 1), 1, channels - 1)
-        if n_vq < channels - 1 and not decoder.frames.truncates:
-            raise Error(f"{plan.family} was trained with all {channels - 1} codebooks only. Leave out n_vq.")
-        rows = _code_controls(given, n_vq, channels - 1)
-        if all(row[layout.TEMPERATURE] == 0 for row in rows[:n_vq]) and "stop_temperature" not in asked:
-            given["stop_temperature"] = 0
-        decision = [layout.check_setting(name, given[name]) for name in layout.STOP_SETTINGS]
-        serving = variants.serving(_by_name(layout.SETTINGS, rows[:n_vq]) | _by_name(layout.STOP_SETTINGS, [decision]))
-        steps = check_count("max_frames", given["max_frames"], 1)
-        least = check_count("min_frames", given.get("min_frames", 0), 0)
-        if least > steps:
-            raise Error(f"min_frames ({least}) is more than max_frames ({steps}). Raise max_frames.")
-        given["max_text_tokens"] = check_count("max_text_tokens", given["max_text_tokens"], 0)
-        if given.get("mono", False) not in (True, False):
-            raise Error(f"mono must be True or False, not {given['mono']!r}.")
-        least = steps if decoder.suppress_stop else least
-        given["guidance"] = check_number(
-            "guidance", given.get("guidance", GUIDANCE if "neutral" in given else 1), 0, 100
+        given = {**layout.NEUTRAL, **plan.defaults, **chosen}
+        values = read(TokenValues, given)
+        check_count("Each of stop_ids", max(values.stop_ids, default=0), 0, decoder.columns[0] - 1)
+        attempt_id = counter.attempt_of(plan, values)
+        rows = _code_controls(values, 1, 1)
+        table = _controls(decoder, rows, 1.0)
+        if decoder.ranks:
+            table[0].append(0.0 if attempt_id is None else 1.0)
+        return cls(
+            decoder=decoder,
+            values=values,
+            given=given,
+            variants=variants,
+            serving=variants.serving(_by_name(layout.SETTINGS, rows)),
+            seed=secrets.randbits(64) if values.seed is None else values.seed,
+            controls=torch.tensor(table, dtype=torch.float32),
+            max_steps=values.max_tokens,
+            stop_ids=values.stop_ids,
+            attempt_id=attempt_id,
         )
-        controls = _controls(decoder, [[*decision, 1.0, 0.0], *rows], given["guidance"])  # no penalties
-        return cls(decoder, seed, controls, steps, least, 1 + n_vq, frozenset([STOP]), given, variants, serving)
 
-    @property
-    def guided(self) -> bool:
-        return self.given.get("guidance", 1) != 1
+    @classmethod
+    def _of_frames(cls, plan: Plan, frames: Frames, chosen: Mapping[str, object], variants: Variants) -> "Settings":
+        decoder = plan.decoder
+        given = {**layout.NEUTRAL, **plan.defaults, **chosen}
+        values = read(FrameValues, given)
+        given["max_text_tokens"] = values.max_text_tokens  # as an int, whatever it came as
+        codebooks = len(decoder.channels) - 1
+        n_vq = check_count("n_vq", values.n_vq or codebooks, 1, codebooks)
+        if n_vq < codebooks and not frames.truncates:
+            raise Error(f"{plan.family} was trained with all {codebooks} codebooks only. Leave out n_vq.")
+        check_frame_bounds(values.min_frames, values.max_frames)
+
+        rows = _code_controls(values, n_vq, codebooks)
+        decision = [values.stop_temperature, values.stop_top_k, values.stop_top_p]
+        if "stop_temperature" not in chosen and all(row[layout.TEMPERATURE] == 0 for row in rows[:n_vq]):
+            decision[layout.TEMPERATURE] = 0.0
+        sampling = _by_name(layout.SETTINGS, rows[:n_vq]) | _by_name(layout.STOP_SETTINGS, [decision])
+        guidance = values.guidance
+        if guidance is None:
+            guidance = 1.0 if values.neutral is None else GUIDANCE
+        table = _controls(decoder, [[*decision, 1.0, 0.0], *rows], guidance)  # the decision has no penalties
+        return cls(
+            decoder=decoder,
+            values=values,
+            given=given,
+            variants=variants,
+            serving=variants.serving(sampling),
+            seed=secrets.randbits(64) if values.seed is None else values.seed,
+            controls=torch.tensor(table, dtype=torch.float32),
+            max_steps=values.max_frames,
+            stop_ids=frozenset([STOP]),
+            min_steps=values.max_frames if decoder.suppress_stop else values.min_frames,
+            depth=1 + n_vq,
+            guided=guidance != 1,
+        )
 
     def request(self, rows: Tensor, neutral: Tensor | None = None, *, candidate: int = 0, chunk: int = 0) -> Request:
         """The request for prompt rows that fit the context. It ends at its limit or when the context is full."""
         branches = [rows] if neutral is None else [rows, neutral]
         steps = min(self.max_steps, self.decoder.context - max(map(len, branches)) + 1)
-        if self.given.get("rng") == counter.NAME:
-            draws = counter.uniforms(int(self.given.get("attempt_id", 0)) + candidate, self.seed, range(steps))[:, None]
-        else:
+        if self.attempt_id is None:
             draws = uniforms(self.seed, (candidate << 32) + chunk, steps, len(self.decoder.channels))
+        else:
+            draws = counter.uniforms(self.attempt_id + candidate, self.seed, range(steps))[:, None]
         branches = [branch.clone(memory_format=torch.contiguous_format) for branch in branches]
         frames = self.decoder.frames
         if frames:
@@ -136,30 +158,21 @@ def _by_name(names: Sequence[str], rows: list[list[float]]) -> dict[str, tuple[f
     return dict(zip(names, zip(*rows, strict=True), strict=True))
 
 
-def _code_controls(given: Mapping[str, Any], used: int, total: int) -> list[list[float]]:
+def _code_controls(values: SamplingValues, used: int, total: int) -> list[list[float]]:
     """The sampling settings of each of `total` codebooks. A list may stop after the `used` ones."""
     columns = []
     for name in layout.SETTINGS:
-        value = given[name].tolist() if hasattr(given[name], "tolist") else given[name]
-        if not isinstance(value, list | tuple):
-            columns.append([layout.check_setting(name, value)] * total)
+        value = getattr(values, name)
+        if not isinstance(value, tuple):
+            columns.append([value] * total)
         elif len(value) in (used, total):
-            columns.append([layout.check_setting(name, item) for item in (*value, *[value[-1]] * (total - len(value)))])
+            columns.append([*value, *[value[-1]] * (total - len(value))])
         else:
             raise Error(f"{name} has {len(value)} values. Give one, or one for each of the {used} codebooks.")
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _controls(decoder: Decoder, rows: list[list[float]], guidance: float) -> Tensor:
-    """Channel 0 is not guided: the conditional branch alone decides when to stop."""
+def _controls(decoder: Decoder, rows: list[list[float]], guidance: float) -> list[list[float]]:
+    """Each channel's whole row of controls. Channel 0 is not guided: the conditional branch decides when to stop."""
     scales = [1.0] + [guidance] * (len(rows) - 1)
-    table = [
-        [*row, channel.limit, 0, scale] for row, channel, scale in zip(rows, decoder.channels, scales, strict=True)
-    ]
-    return torch.tensor(table, dtype=torch.float32)
-
-
-def _stop_ids(decoder: Decoder, given: Mapping[str, Any]) -> frozenset[int]:
-    value = given["stop_ids"].tolist() if hasattr(given["stop_ids"], "tolist") else given["stop_ids"]
-    items = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    return frozenset(check_count("Each of stop_ids", item, 0, decoder.columns[0] - 1) for item in items)
+    return [[*row, channel.limit, 0, scale] for row, channel, scale in zip(rows, decoder.channels, scales, strict=True)]

@@ -1,0 +1,1 @@
+"""What a request may set, declared once for Python, the commands and HTTP. Nothing here imports torch."""
