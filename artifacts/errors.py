@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from numbers import Real
 
 _CLOSE = 0.75  # the similarity of a four-letter name with one letter wrong
+_MOST_WRONG = 2.5  # letters, so that long names are not close for sharing a word
 
 
 class Error(Exception):
@@ -34,7 +35,9 @@ def unknown(what: str, name: object, valid: Iterable[str], *, suggest: bool = Tr
     """The error for a name that is not one of `valid`. It suggests one that the name may be a misspelling of."""
     names = sorted(valid)
     folded = {known.casefold(): known for known in names}
-    nearest = get_close_matches(str(name).casefold(), folded, n=1, cutoff=_CLOSE)
+    typed = str(name).casefold()
+    cutoff = max(_CLOSE, 1 - _MOST_WRONG / max(1, len(typed)))
+    nearest = get_close_matches(typed, folded, n=1, cutoff=cutoff)
     hint = f" Did you mean {folded[nearest[0]]!r}?" if nearest and suggest else ""
     error = UnknownError(f"Unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}.")
     error.what = what

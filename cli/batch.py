@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +14,7 @@ import msgspec
 
 from ..artifacts.errors import Error
 from .journal import Journal, Record
-from .shared import note, read_text
+from .shared import note, read_input
 
 if TYPE_CHECKING:
     from ..runtime.model import Model
@@ -28,7 +30,19 @@ class _Line:
     item: Record | Error
 
 
-def speak_file(model: "Model", source: Path, folder: Path, ending: str, settings: Record) -> None:
+def read_requests(source: Path) -> str:
+    """The text of a file of requests. It is read before the model loads, so that a bad one is refused at once."""
+    try:
+        with source.open("rb") as file:
+            text = read_input(file, str(source))
+    except OSError as error:
+        raise Error(f"Cannot read {source}: {error.strerror}. Check the path.") from error
+    if not text.strip() or re.match(r'\s*\[\s*["{]', text):
+        raise Error(f"{source} is empty or a JSON array. Put one request on each line, as text or a JSON object.")
+    return text
+
+
+def speak_file(model: "Model", source: Path, text: str, folder: Path, ending: str, settings: Record) -> None:
     journal = Journal(folder / f"{source.stem}.{ending}.jsonl", source.name)
 
     def keep(line: _Line, audio: Any) -> Record:
@@ -39,11 +53,11 @@ def speak_file(model: "Model", source: Path, folder: Path, ending: str, settings
         audio.save(folder / name)
         return {"file": name, "seconds": audio.seconds, "finish_reason": audio.finish_reason}
 
-    _run(model, source, journal, settings, keep, audio=True)
+    _run(model, source, text, journal, settings, keep, audio=True)
 
 
-def generate_file(model: "Model", source: Path, results: Path, settings: Record) -> None:
-    _run(model, source, Journal(results, source.name), settings, lambda _, output: fields_of(output), audio=False)
+def generate_file(model: "Model", source: Path, text: str, results: Path, settings: Record) -> None:
+    _run(model, source, text, Journal(results, source.name), settings, lambda _, output: fields_of(output), audio=False)
 
 
 def fields_of(output: Any) -> Record:
@@ -55,6 +69,7 @@ def fields_of(output: Any) -> Record:
 def _run(
     model: "Model",
     source: Path,
+    text: str,
     journal: Journal,
     settings: Record,
     keep: Callable[[_Line, Any], Record],
@@ -70,7 +85,7 @@ def _run(
     model.check_settings(audio=audio, **settings)
     shared = [model.manifest.files.get("weights.safetensors"), sorted(settings.items())]
     bundle = _behaviour(model)
-    lines = list(_read(source, shared, name_files=audio))
+    lines = list(_lines(source, text, shared, name_files=audio))
     todo = [line for line in lines if not journal.has(line.id, line.request, bundle)]
     sound = [line for line in todo if not isinstance(line.item, Error)]
 
@@ -112,14 +127,8 @@ def _behaviour(model: "Model") -> str:
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()[:16]
 
 
-def _read(source: Path, shared: object, *, name_files: bool) -> Iterator[_Line]:
+def _lines(source: Path, text: str, shared: object, *, name_files: bool) -> Iterator[_Line]:
     """Plain lines, or JSON Lines if the name or the first line says so. Ids that `name_files` ignore case."""
-    try:
-        text = read_text(source.read_bytes(), str(source))
-    except OSError as error:
-        raise Error(f"Cannot read {source}: {error.strerror}. Check the path.") from error
-    if not text.strip() or re.match(r'\s*\[\s*["{]', text):
-        raise Error(f"{source} is empty or a JSON array. Put one request on each line, as text or a JSON object.")
     as_json = source.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*\{\s*"', text)
     salt = re.sub(" at 0x[0-9a-f]+", "", repr(shared))  # a function's address is no part of it
     ids = set[str]()
@@ -132,8 +141,8 @@ def _read(source: Path, shared: object, *, name_files: bool) -> Iterator[_Line]:
             try:
                 if as_json:
                     name, item = _parse(line, name, source.parent)
-                    if name_files and not _ID.fullmatch(name):
-                        raise Error(f"Its id {name!r} must be a plain file name of up to 50 characters.")
+                    if name_files:
+                        _check_file_name(name)
                 key = name.casefold() if name_files else name
                 if key in ids:
                     raise Error(f"Its id {name!r} is another line's too. Give each its own.")
@@ -143,6 +152,16 @@ def _read(source: Path, shared: object, *, name_files: bool) -> Iterator[_Line]:
                 yield _Line(number, f"(line {number})", "", error)
 
 
+def _check_file_name(name: str) -> None:
+    if not _ID.fullmatch(name):
+        raise Error(f"Its id {name!r} must be a plain file name of up to 50 characters.")
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError as error:
+        encoding = sys.getfilesystemencoding()
+        raise Error(f"Its id {name!r} cannot name a file in this locale ({encoding}). Set PYTHONUTF8=1.") from error
+
+
 def _parse(line: str, name: str, folder: Path) -> tuple[str, Record]:
     try:
         item = json.loads(line)
@@ -150,7 +169,9 @@ def _parse(line: str, name: str, folder: Path) -> tuple[str, Record]:
         raise Error(f"It is not valid JSON: {error}.") from error
     if not isinstance(item, dict) or ("text" in item) == ("prompt" in item) or "n" in item:
         raise Error('It must be an object with a "text", and perhaps an "id" and settings other than "n".')
-    name = name if (given := item.pop("id", None)) is None else str(given)
+    own_id = item.pop("id", None)
+    if own_id is not None:
+        name = str(own_id)
     voice = item.get("voice")
     if voice:
         item["voice"] = [folder / str(clip) for clip in (voice if isinstance(voice, list) else [voice])]

@@ -1,7 +1,6 @@
 """`framekiln build` and `framekiln rebind`."""
 
-import signal
-import sys
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,12 +76,13 @@ def build(
         "random_weights": random_weights or None,
     }
     from_file = model.lower().endswith(".toml") and not user_path(model).is_dir()
-    if from_file and (given := [name for name, value in (options | {"output": output}).items() if value is not None]):
+    given = [name for name, value in (options | {"output": output}).items() if value is not None]
+    if from_file and given:
         raise Error(
             f"--{given[0].replace('_', '-')} goes with a MODEL. Name one, or set it in the recipe file {model}."
         )
     if not from_file and output is None:
-        raise Error(f"Say where to write the bundle: framekiln build {model} -o BUNDLE.")
+        raise Error(f"Say where to write the bundle: framekiln build {shlex.quote(model)} -o BUNDLE")
 
     from ..aot import build as building
     from ..aot import matrix
@@ -118,11 +118,7 @@ def rebind(
 @contextmanager
 def _timed(outputs: list[Path], verb: str, as_json: bool) -> Iterator[None]:
     started = time.monotonic()
-    previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # a cancelled CI job cleans up too
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    yield
     names = [str(output) for output in outputs]
     seconds = time.monotonic() - started
     if as_json:

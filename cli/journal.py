@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from ..artifacts.errors import Error
 
 Record = dict[str, Any]
 _START = b'{"source": '  # of every line
+_LONGEST_LINE = 2**28  # bytes, so that some other huge file is not read whole
 
 
 class Journal:
@@ -18,17 +20,25 @@ class Journal:
     def __init__(self, path: Path, source: str) -> None:
         self.path = path
         self._source = source
+        self.records: dict[str, Record] = {}
         try:
-            if path.exists() and not path.is_file():  # reading a pipe would wait for ever
-                raise OSError
-            *whole, torn = path.read_bytes().split(b"\n") if path.exists() else [b""]  # by an interruption
-            self.records: dict[str, Record] = {record["id"]: record for record in map(json.loads, whole)}
-            ours = _START.startswith(torn[: len(_START)])
-            if ours and all(record["source"] == source and record["line"] for record in self.records.values()):
-                return
-        except (OSError, ValueError, LookupError, TypeError):
-            pass
-        raise Error(f"{path} exists and does not hold results for {source}. Choose another output.")
+            ours = not path.exists() or (path.is_file() and self._read())  # reading a pipe would wait for ever
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            ours = False
+        if not ours:
+            raise Error(f"{path} exists and does not hold results for {source}. Choose another output.")
+
+    def _read(self) -> bool:
+        """Take in the file's records, and say whether they are this source's. An interruption may tear the last."""
+        with self.path.open("rb") as file:
+            for line in iter(partial(file.readline, _LONGEST_LINE), b""):
+                if not line.endswith(b"\n"):
+                    return _START.startswith(line[: len(_START)]) and not file.read(1)
+                record = json.loads(line)
+                if record["source"] != self._source or not record["line"]:
+                    return False
+                self.records[record["id"]] = record
+        return True
 
     def has(self, name: str, request: str, bundle: str | None = None) -> bool:
         """A record that names no `bundle` counts for any."""

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 import msgspec
 import typer
 
 from ..artifacts.errors import Error
+from .process import write_output
 
 if TYPE_CHECKING:
     from ..runtime.model import Model
@@ -17,6 +18,7 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
 Slots = Annotated[int | None, typer.Option(help="Requests under way at once. Default: the largest bucket.")]
 LowMemory = Annotated[bool, typer.Option("--low-memory", help="OmniVoice: hold only weights between requests.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_MOST_INPUT = 256 * 2**20  # bytes
 
 
 def note(message: str) -> None:
@@ -33,6 +35,17 @@ def load_model(bundle: str, device: str | None, slots: int | None = None, *, low
     return model
 
 
+def read_input(file: BinaryIO, name: str) -> str:
+    """The text of a file or a pipe. One that is too large is refused without being read to its end."""
+    try:
+        data = file.read(_MOST_INPUT + 1)
+    except OSError as error:
+        raise Error(f"{name} cannot be read: {error.strerror}. Give a text file.") from error
+    if len(data) > _MOST_INPUT:
+        raise Error(f"{name} is larger than the limit of {_MOST_INPUT // 2**20} MiB. Split it.")
+    return read_text(data, name)
+
+
 def read_text(data: bytes, name: str) -> str:
     try:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -42,7 +55,13 @@ def read_text(data: bytes, name: str) -> str:
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    """In UTF-8, whatever the locale is."""
+    content = msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.flush()
+        write_output(content)
+    else:
+        sys.stdout.write(content.decode())
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

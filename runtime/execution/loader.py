@@ -13,7 +13,7 @@ from ...artifacts.manifest import Build, Pins, form_name
 from ...artifacts.target import misfit, resolve_device
 from .backends import BACKENDS
 from .executor import Executor, Runner
-from .variants import Variants, extend_command
+from .variants import DEFAULT_BACKEND, Variants, extend_command
 
 
 def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tuple[Build, torch.device]:
@@ -36,11 +36,23 @@ def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tu
             if place != places[0]:
                 warnings.warn(f"Running on the CPU: the bundle's GPU code was built {reasons[0]}.", stacklevel=2)
             return build, place
-    no_gpu = " (torch finds no GPU here)" * ("cuda" in kinds and not torch.cuda.is_available())
+    no_gpu = " (torch finds no GPU here)" if "cuda" in kinds and not torch.cuda.is_available() else ""
+    command = extend_command(bundle, str(places[0]))
+    if any(_lacks_library(build) for build in builds if build.target.device == places[0].type):
+        command += f" --backend {DEFAULT_BACKEND}"  # or the build would ask for the same library
     raise MisfitError(
         f"{bundle.name} was built {'; and '.join(dict.fromkeys(reasons))}{no_gpu}. "
-        f"To add programs for this machine, run on it: {extend_command(bundle, places[0].type)}"
+        f"To add programs for this machine, run on it: {command}"
     )
+
+
+def _lacks_library(build: Build) -> bool:
+    try:
+        for name in build.backends.keys() & BACKENDS.keys():
+            BACKENDS[name].version()
+    except Error:
+        return True
+    return False
 
 
 def _backend_misfit(build: Build) -> str | None:
@@ -86,7 +98,7 @@ def compiled_executor(
     def runner(name: str, batch: int, pins: Pins) -> Runner:
         return runners[form_name(name, *plan.programs[name].form(batch, pins))]
 
-    return Executor(plan, device, weight, runner, Variants.of(bundle, build), build.overlapping)
+    return Executor(plan, device, weight, runner, Variants.of(bundle, build, str(device)), build.overlapping)
 
 
 def weight_reader(bundle: Bundle, device: torch.device, *, quick: bool = True) -> Callable[[str], Tensor]:

@@ -92,7 +92,7 @@ class MaskedSettings:
 
 
 def _controls(values: MaskedValues, asked: Collection[str]) -> Controls:
-    """The programs' controls. `temperature` is the class temperature; as in every family, 0 leaves nothing to chance."""
+    """The programs' controls. `temperature` is the class temperature, and at 0 it leaves nothing to chance."""
     controls = Controls(values.guidance, values.layer_penalty, values.position_temperature, values.class_temperature)
     if values.temperature is None:
         return controls

@@ -56,7 +56,9 @@ if TYPE_CHECKING:
 
 else:
     _WithSettings = create_model(
-        "_WithSettings", __base__=_Body, **{_FIELDS[name]: (rule.json_type | None, None) for name, rule in _RULES.items()}
+        "_WithSettings",
+        __base__=_Body,
+        **{_FIELDS[name]: (rule.json_type | None, None) for name, rule in _RULES.items()},
     )
 
 

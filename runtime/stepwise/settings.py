@@ -71,7 +71,9 @@ class Settings:
         asked = asked_for(plan.family, settings, valid or (FRAME_SETTINGS if frames else TOKEN_SETTINGS))
         for pins in ({}, *variants.sampling):
             chosen = {**pins, **asked}
-            checked = cls._of_frames(plan, frames, chosen, variants) if frames else cls._of_tokens(plan, chosen, variants)
+            checked = (
+                cls._of_frames(plan, frames, chosen, variants) if frames else cls._of_tokens(plan, chosen, variants)
+            )
             if checked.serving:
                 return checked
         raise variants.unserved(asked)

@@ -1,0 +1,99 @@
+"""The options of `speak` and `generate` that are settings of the library, made from their declarations."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..artifacts.errors import Error
+from ..runtime.settings.kinds import MaskedValues, PromptFields, TokenValues, Values
+from ..runtime.settings.reading import merged_rules, rules_of
+from ..runtime.settings.rules import Clips, Control, Function, Ids, Opaque, PerCodebook, Rule, SecondPrompt
+from .shared import numbers
+
+Command = Callable[..., None]
+_MODELS = {PromptFields: "Local and v1.5", MaskedValues: "OmniVoice", TokenValues: "Text models"}
+
+
+class SettingOptions:
+    """An option for each setting of some kinds of model. `audio` says whether the command makes a waveform."""
+
+    def __init__(self, kinds: Sequence[type[Values]], *, audio: bool) -> None:
+        self._kinds = kinds
+        self._rules = {
+            name: rule for name, rule in merged_rules(kinds).items() if rule.option and (audio or not rule.audio_only)
+        }
+
+    def add_to(self, command: Command) -> Command:
+        """A decorator that puts the options in place of a command's `**options`, where typer will find them."""
+        signature = inspect.signature(command)
+        own = [parameter for parameter in signature.parameters.values() if parameter.kind != parameter.VAR_KEYWORD]
+        added = [self._parameter(name, rule) for name, rule in self._rules.items()]
+        vars(command)["__signature__"] = signature.replace(parameters=[*own, *added])
+        return command
+
+    def settings(self, parsed: Mapping[str, object]) -> dict[str, object]:
+        """The options that were given, as the library takes them.
+
+        A batch's journal holds a hash of their `repr`. Giving a value another type would redo every finished line.
+        """
+        given = {name: parsed[name] for name in self._rules if parsed[name] not in (None, (), [])}
+        return {name: _value(name, self._rules[name], value) for name, value in given.items()}
+
+    def _parameter(self, name: str, rule: Rule) -> inspect.Parameter:
+        kind, metavar = _form(rule)
+        option = typer.Option(help=self._help(name), metavar=metavar)
+        if isinstance(rule.option, str):
+            option = typer.Option(rule.option, help=option.help, metavar=metavar)
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+
+    def _help(self, name: str) -> str:
+        """Each description that the setting has. One that holds for a single kind of model says for which."""
+        described: dict[str, list[type[Values]]] = {}
+        for kind in self._kinds:
+            if name in rules_of(kind):
+                described.setdefault(rules_of(kind)[name].help, []).append(kind)
+        parts = []
+        for text, kinds in described.items():
+            models = _MODELS.get(kinds[0]) if len(kinds) == 1 else None
+            parts.append(f"[{models}] {text}" if models else text)
+        return " ".join(parts)
+
+
+def _form(rule: Rule) -> tuple[object, str | None]:
+    """The type that typer parses a setting as, and how --help shows its value."""
+    match rule:
+        case PerCodebook():
+            return str, "X[,X...]"
+        case Ids():
+            return str, "ID[,ID...]"
+        case Control(whole=True):
+            return int, None
+        case Clips():
+            return list[Path], "CLIP"
+        case Function():
+            return str, "MODULE:FUNCTION"
+        case Opaque():
+            return str, None
+    return rule.json_type, None
+
+
+def _value(name: str, rule: Rule, parsed: object) -> object:
+    option = "--" + name.replace("_", "-")
+    match rule, parsed:
+        case PerCodebook() | Ids(), str(text):
+            values = numbers(option, text)
+            return values[0] if len(values) == 1 else values
+        case Clips(), [*clips]:
+            return clips
+        case Function(), str(text):
+            try:
+                return pkgutil.resolve_name(text)
+            except Exception as error:  # importing the user's module can fail in any way
+                raise Error(f"{option} takes MODULE:FUNCTION of an installed module: {error}.") from error
+        case SecondPrompt(), _:
+            return {"instruction": parsed}
+    return parsed
