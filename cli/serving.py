@@ -55,10 +55,7 @@ def serve(
             note("warning: anyone who can reach this address may use the server. Set --api-key.")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then raises the signal again
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain)
-        try:
-            uvicorn.Server(config).run([listener])
-        finally:
-            gc.unfreeze()  # a program removes its temporary folder when it is collected
+        uvicorn.Server(config).run([listener])
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -134,4 +134,4 @@ class MaskedValues(Values, frozen=True, kw_only=True):
 
 # Where several kinds have a name, its option and its HTTP field take the form of the first.
 SPEECH_KINDS: tuple[type[Values], ...] = (FrameValues, PromptFields, MaskedValues)
-KINDS = (*SPEECH_KINDS, TokenValues)
+KINDS: tuple[type[Values], ...] = (*SPEECH_KINDS, TokenValues)

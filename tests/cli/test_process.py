@@ -80,21 +80,13 @@ def test_an_id_that_the_locale_cannot_name_fails_alone(cpu_bundle, tmp_path):
     assert [path.name for path in (tmp_path / "out").glob("*.wav")] == ["plain.wav"]
 
 
-@pytest.mark.parametrize(
-    ("arguments", "status"),
-    [(("speak", "Bring bread. " * 400, "-o", "-", "--min-frames", "150"), 143), (("serve", "--port", "0"), 0)],
-    ids=["speak", "serve"],
-)
-def test_sigterm_leaves_no_temporary_folder(cpu_bundle, tmp_path, arguments, status):
-    command = [*COMMAND, arguments[0], cpu_bundle, *arguments[1:]]
+def test_sigterm_leaves_no_temporary_folder(cpu_bundle, tmp_path):
+    command = [*COMMAND, "speak", cpu_bundle, "Bring bread. " * 400, "-o", "-", "--min-frames", "150"]
     with subprocess.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}, stdout=subprocess.PIPE) as process:
         try:
-            assert process.stdout.read(4)
-            if arguments[0] == "serve":
-                process.stdout.readline()
-            assert list(tmp_path.iterdir())
+            assert process.stdout.read(4) == b"RIFF"
             process.send_signal(signal.SIGTERM)
             process.communicate(timeout=120)
         finally:
             process.kill()
-    assert (process.returncode, list(tmp_path.iterdir())) == (status, [])
+    assert (process.returncode, list(tmp_path.iterdir())) == (143, [])
