@@ -18,6 +18,7 @@ from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import FORMAT, Build, Manifest, Pins, Plan, Target
 from ..artifacts.target import resolve_device, this_machine
 from ..recipes.families import Prepared, prepare
+from ..runtime.execution.variants import MOST_STATE
 from . import machine
 from .assembly import Assembly, new_manifest
 from .backends.compiling import Progress, Task, obtain, plan_build, tasks_of
@@ -169,7 +170,7 @@ def _outline(order: Order) -> Prepared:
 
 def _check_caches(plan: Plan) -> None:
     """Checking takes two slots at least, and kernels index a cache with 32 bits."""
-    if any(math.prod(map(int, spec.shape[1:])) >= 2**30 for spec in plan.state.values()):
+    if any(math.prod(map(int, spec.shape[1:])) > MOST_STATE for spec in plan.state.values()):
         raise Error(f"A context of {plan.decoder.context} makes this model's caches too large. Choose a smaller one.")
 
 

@@ -15,6 +15,7 @@ from ..artifacts.manifest import DType, Pins
 from ..artifacts.paths import user_path
 from ..artifacts.target import parse_device
 from ..recipes.draft import Options
+from ..runtime.execution.variants import MOST_BATCH, MOST_CONTEXT
 from .backends.registry import AUTO, BACKENDS
 
 Location = str | os.PathLike[str]
@@ -83,9 +84,9 @@ def check_option(name: str, value: Any) -> Any:
     several = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
     match name:
         case "batch":
-            return tuple(sorted({check_count("Each batch size", size, 1, 512) for size in several}))
+            return tuple(sorted({check_count("Each batch size", size, 1, MOST_BATCH) for size in several}))
         case "context":
-            return check_count("context", value, 2, 2**20)
+            return check_count("context", value, 2, MOST_CONTEXT)
         case "codec":
             user_path(value)
             return os.fspath(value)

@@ -1,7 +1,7 @@
 """A plan under construction: recipes add weights, state and calls to it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, cast
 
 import torch
@@ -47,8 +47,11 @@ class Options:
     quantize: Literal["int8"] | None = None
     only_frame: bool = False
     state_dtype: DType | None = None
+    limits: list[int] = field(default_factory=list, init=False, compare=False, repr=False)  # that the recipe has named
 
     def context_within(self, longest: int, usual: int = 2048) -> int:
+        """The context to build a model of `longest` positions with. The plan records that limit."""
+        self.limits.append(longest)
         if self.context is not None and self.context > longest:
             raise Error(
                 f"--context {self.context} is more than this model's {longest} positions. Choose a smaller one."
@@ -60,7 +63,7 @@ class Draft:
     """What a recipe has added so far. `state` takes a `TensorSpec`, or a `StateSpec` to say its kind outright."""
 
     def __init__(self, options: Options) -> None:
-        self.options = options
+        self.options = replace(options)  # with no limits of an earlier recipe
         self.dtype: torch.dtype = getattr(torch, options.dtype)
         self.weights: dict[str, Tensor] = {}
         self.state: dict[str, TensorSpec] = {}
@@ -152,7 +155,7 @@ class Draft:
         return Plan(
             family,
             options.dtype,
-            decoder,
+            structs.replace(decoder, most_context=min(options.limits, default=0)),
             prompt,
             defaults,
             self.programs,

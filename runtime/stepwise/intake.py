@@ -207,7 +207,5 @@ def check_length(settings: Settings, rows: Tensor) -> None:
         raise Error("The prompt is empty. Give at least one token.")
     if len(rows) > decoder.context:
         what = "the text or the voice clip" if decoder.frames else "it"
-        raise Error(
-            f"The prompt has {len(rows)} rows, more than this bundle's context of {decoder.context}. "
-            f"Shorten {what}, or run: {settings.variants.rebuild} --context {1 << len(rows).bit_length()}"
-        )
+        refusal = f"The prompt has {len(rows)} rows, more than this bundle's context of {decoder.context}."
+        raise settings.variants.too_long(f"{refusal} Shorten {what}", len(rows))

@@ -81,3 +81,16 @@ def test_a_missing_library_is_not_asked_for_again(monkeypatch):
     monkeypatch.setitem(loader.BACKENDS, "onnx", loader.BACKENDS["onnx"]._replace(version=missing))
     with pytest.raises(framekiln.Error, match=r"--device cpu --backend inductor$"):
         loader.choose_build(bundle, "cpu")
+
+
+def test_a_long_prompt_is_offered_no_more_than_the_model_has(run, cpu_nano, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "MODEL").symlink_to(NANO / "checkpoint")
+    (tmp_path / "CODEC").symlink_to(CODEC / "checkpoint")
+    limit = json.loads((NANO / "checkpoint" / "config.json").read_text())["gpt2_config"]["n_positions"]
+    rows = torch.zeros((limit + 1, 7), dtype=torch.int64)
+    with pytest.raises(framekiln.Error, match=f"--context {limit}$") as refusal:
+        cpu_nano.generate(rows[:limit])
+    run(*suggested(refusal.value)[0], "--dry-run")
+    with pytest.raises(framekiln.Error, match=r"voice clip\.$"):
+        cpu_nano.generate(rows)

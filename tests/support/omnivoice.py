@@ -54,5 +54,6 @@ def eager(folder, edit=lambda weights: None, *, low_memory=False, **options):
     prepared, assembly = prepare(str(CHECKPOINT), Options(**OPTIONS | options)), Assembly(folder, print)
     assembly.add_files(prepared)
     edit(prepared.weights)
-    executor = eager_executor(prepared.plan, torch.device("cpu"), prepared.weights.get, variants=Variants([1, 8]))
+    variants = Variants([1, 8], most_context=prepared.plan.decoder.most_context)
+    executor = eager_executor(prepared.plan, torch.device("cpu"), prepared.weights.get, variants=variants)
     return Model(assembly.bundle(new_manifest(prepared, [])), executor, low_memory=low_memory)

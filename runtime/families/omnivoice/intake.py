@@ -11,7 +11,6 @@ from torch import Tensor
 from ....artifacts.bundle import Bundle
 from ....artifacts.errors import Error, check_count
 from ....artifacts.manifest import Codec, Prompt
-from ....artifacts.masking import MOST_CONTEXT
 from ...audio import Clip, read_clip
 from ...codecs.protocol import AudioCodec
 from ...execution.variants import Variants
@@ -242,14 +241,9 @@ class OmniVoiceIntake:
         return torch.cat((codes.new_full((len(codes), 1), self._frames.slot_id), codes), dim=1)
 
     def _too_long(self, rows: int, cure: str) -> Error:
-        if rows <= MOST_CONTEXT:
-            cure += f", or run: {self._variants.rebuild} --context {1 << (rows - 1).bit_length()}"
-        else:
-            cure += "."
         context = self._decoder.context
-        return Error(
-            f"The prompt and its frames take {rows} rows, more than this bundle's context of {context}. {cure}"
-        )
+        refusal = f"The prompt and its frames take {rows} rows, more than this bundle's context of {context}."
+        return self._variants.too_long(f"{refusal} {cure}", rows)
 
 
 def _ever_finer(chunks: list[str], usual: int) -> Iterator[list[str]]:
