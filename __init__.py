@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .aot.bench.run import bench
     from .aot.build import build
     from .aot.diff import diff
+    from .aot.evaluation.evaluate import evaluate
     from .aot.matrix import build_all
     from .aot.rebind import rebind
     from .aot.verify import verify
@@ -34,6 +35,7 @@ __all__ = [
     "build",
     "build_all",
     "diff",
+    "evaluate",
     "inspect",
     "load",
     "rebind",
@@ -54,6 +56,7 @@ _MODULES = {
     "build": "aot.build",
     "build_all": "aot.matrix",
     "diff": "aot.diff",
+    "evaluate": "aot.evaluation.evaluate",
     "inspect": "artifacts.bundle",
     "load": "runtime.model",
     "rebind": "aot.rebind",

@@ -8,7 +8,7 @@ import typer
 
 from .. import __version__
 from ..artifacts.errors import Error, VerificationError
-from . import building, cache, checking, running, serving
+from . import building, cache, checking, evaluating, running, serving
 from .process import guarded_streams, unwinding_on_signals
 from .shared import note
 
@@ -25,6 +25,7 @@ for command in (
     checking.bench,
 ):
     app.command()(command)
+app.command("eval")(evaluating.evaluate)
 app.add_typer(cache.app, name="cache")
 
 

@@ -11,6 +11,8 @@ from ..artifacts.errors import Error
 if TYPE_CHECKING:
     from ..runtime.model import Model
 
+_EVAL_OPTIONS = ("eval", "max-wer", "texts", "voice", "transcript", "language", "asr")  # any of them adds the test
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("framekiln").addoption
@@ -19,13 +21,31 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--framekiln-against", metavar="MODEL", help="Also compare it with this checkpoint's eager model.")
     add("--framekiln-baseline", metavar="DIR", help="Also compare it with this earlier bundle.")
     add("--framekiln-max-slowdown", type=float, metavar="PERCENT", help="How much slower than the baseline it may be.")
+    add("--framekiln-eval", action="store_true", default=None, help="Also judge its speech against the baseline's.")
+    add("--framekiln-max-wer", type=float, metavar="FRACTION", help="Also hold its word error rate to this bound.")
+    add("--framekiln-texts", metavar="FILE", help="What it speaks for that, one text on each line.")
+    add("--framekiln-voice", metavar="CLIP", help="The sound file or saved voice that it speaks in.")
+    add("--framekiln-transcript", metavar="TEXT", help="What that clip says.")
+    add("--framekiln-language", metavar="LANGUAGE", help="The language of the texts. Default: English.")
+    add("--framekiln-asr", metavar="MODEL", help="The Whisper model that listens.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "framekiln: a check of a bundle given with --framekiln-bundle")
-    for option, needed in (("against", "bundle"), ("baseline", "bundle"), ("max-slowdown", "baseline")):
-        if config.getoption(f"--framekiln-{option}") is not None and not config.getoption(f"--framekiln-{needed}"):
+    needs = dict.fromkeys(("against", "baseline", *_EVAL_OPTIONS), "bundle") | {"max-slowdown": "baseline"}
+    for option, needed in needs.items():
+        if _option(config, option) is not None and not _option(config, needed):
             raise pytest.UsageError(f"--framekiln-{option} needs --framekiln-{needed}.")
+    if _evaluates(config) and _option(config, "baseline") is None and _option(config, "max-wer") is None:
+        raise pytest.UsageError("Judging speech needs --framekiln-baseline or --framekiln-max-wer to judge it by.")
+
+
+def _option(config: pytest.Config, name: str) -> Any:
+    return config.getoption(f"--framekiln-{name}")
+
+
+def _evaluates(config: pytest.Config) -> bool:
+    return any(_option(config, name) is not None for name in _EVAL_OPTIONS)
 
 
 class _BundleTest(pytest.Item):
@@ -62,15 +82,17 @@ def pytest_collection_modifyitems(session: pytest.Session, config: pytest.Config
 
 
 def _tests(config: pytest.Config, bundle: str) -> Iterator[tuple[str, Callable[[], list[str]]]]:
-    device, against, baseline, slowdown = (
-        config.getoption(f"--framekiln-{option}") for option in ("device", "against", "baseline", "max-slowdown")
-    )
+    device = _option(config, "device")
+    against = _option(config, "against")
+    baseline = _option(config, "baseline")
     yield "files", partial(_files, bundle)
     yield "golden", partial(_verified, bundle, device, None)
     if against is not None:
         yield "against", partial(_verified, bundle, device, against)
     if baseline is not None:
-        yield "baseline", partial(_compared, baseline, bundle, device, slowdown)
+        yield "baseline", partial(_compared, baseline, bundle, device, _option(config, "max-slowdown"))
+    if _evaluates(config):
+        yield "speech", partial(_evaluated, bundle, config)
 
 
 def _files(bundle: str) -> list[str]:
@@ -90,6 +112,14 @@ def _compared(baseline: str, bundle: str, device: str | None, slowdown: float | 
     from ..aot.diff import diff
 
     return diff(baseline, bundle, device, max_slowdown=slowdown, seconds=0 if slowdown is None else 1).failures
+
+
+def _evaluated(bundle: str, config: pytest.Config) -> list[str]:
+    from ..aot.evaluation.evaluate import evaluate
+
+    names = ("texts", "voice", "transcript", "language", "asr", "baseline", "device")
+    options = {name: _option(config, name) for name in names}
+    return evaluate(bundle, max_wer=_option(config, "max-wer"), **options).failures
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
