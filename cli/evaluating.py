@@ -28,7 +28,8 @@ def evaluate(
         str | None, typer.Option(metavar="BUNDLE", help="Compare with this bundle, text by text.")
     ] = None,
     asr: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A Whisper model's hub id or folder. Default: openai/whisper-base.")
+        str | None,
+        typer.Option(metavar="MODEL", help="A Whisper model's hub id or folder. Default: openai/whisper-base."),
     ] = None,
     language: Annotated[str | None, typer.Option(help="Of the texts, as a code or a name. Default: English.")] = None,
     report: Annotated[

@@ -81,7 +81,7 @@ def follow(
 
 
 def frame_divergences(baseline: Sequence[Tensor], bundle: Sequence[Tensor]) -> Tensor:
-    """Each frame's mean KL(baseline ‖ bundle), from each channel's logits. A shorter context ends the bundle's sooner."""
+    """Each frame's mean KL(baseline ‖ bundle), from each channel's logits. The bundle may have fewer steps."""
     channels = []
     for wanted, found in zip(baseline, bundle, strict=True):
         log_p = wanted[: len(found)].double().log_softmax(-1)

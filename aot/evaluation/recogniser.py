@@ -83,7 +83,7 @@ class Whisper:
                 do_sample=False,
                 num_beams=1,
             )
-        return self._processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()
+            return self._processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()
 
 
 @contextmanager
@@ -101,10 +101,14 @@ def _loading(name: str) -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without transformers' advice on every call, and leaving the application's own level of logging as it was."""
+    """Without transformers' advice on every call, or its progress bars. The application's own choices come back."""
     verbosity = transformers.logging.get_verbosity()
+    bars = transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     try:
         yield
     finally:
         transformers.logging.set_verbosity(verbosity)
+        if bars:
+            transformers.logging.enable_progress_bar()

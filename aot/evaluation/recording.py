@@ -50,7 +50,9 @@ class Recording:
         tensors = {}
         sides = []
         for side, speech in enumerate(filter(None, (self.speech, self.baseline))):
-            tensors |= {f"{side}.{index}": audio.waveform.contiguous().clone() for index, audio in enumerate(speech.audio)}
+            tensors |= {
+                f"{side}.{index}": audio.waveform.contiguous().clone() for index, audio in enumerate(speech.audio)
+            }
             clips = [(audio.sample_rate, audio.finish_reason) for audio in speech.audio]
             sides.append(_Side(speech.bundle, speech.seed, clips))
         header = msgspec.json.encode(_Header(self.texts, sides, self.divergence))

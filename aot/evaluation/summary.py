@@ -45,7 +45,7 @@ def verdict(evaluation: Evaluation) -> str | None:
 
 
 def worst_first(evaluation: Evaluation) -> list[int]:
-    """The utterances' numbers, by how badly the bundle spoke them; of equals, first those that the baseline got right."""
+    """The utterances' numbers, by how badly the bundle spoke them, and then by how much the two differ."""
 
     def order(index: int) -> tuple[float, float]:
         baseline = _badness(evaluation.baseline.utterances[index]) if evaluation.baseline else 0.0
