@@ -21,9 +21,9 @@ MEASURES = {"word_errors": "Word errors", "character_errors": "Character errors"
 
 
 class Span(msgspec.Struct, frozen=True):
-    """A run of normalised words that were heard rightly, heard as others, missed, or heard and not in the text."""
+    """A run of normalised words that were all heard rightly, or none of them. One side may then be empty."""
 
-    kind: Literal["equal", "substitute", "delete", "insert"]
+    kind: Literal["equal", "misheard"]
     written: str
     heard: str
 

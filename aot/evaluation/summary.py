@@ -14,10 +14,12 @@ def spell_interval(rate: Rate) -> str:
 
 def spell_change(change: Change) -> str:
     """In percentage points."""
-    return f"{100 * change.difference:+.1f}"
+    return f"{100 * change.difference:+.1f}" if change.difference else "0"
 
 
 def spell_change_interval(change: Change) -> str:
+    if change.low == change.high:
+        return "in every pair"
     return f"{100 * change.low:+.1f} to {100 * change.high:+.1f}"
 
 
@@ -41,7 +43,7 @@ def verdict(evaluation: Evaluation) -> str | None:
         return "Within the bound on word errors" if evaluation.passed else "Above the bound on word errors"
     if any(change.worse for change in evaluation.changes.values()):
         return "Worse than the baseline, beyond chance"
-    return "No worse than the baseline, beyond chance" if evaluation.passed else "Above the bound on word errors"
+    return "No worse than the baseline, allowing for chance" if evaluation.passed else "Above the bound on word errors"
 
 
 def worst_first(evaluation: Evaluation) -> list[int]:

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 import jiwer
@@ -50,14 +51,12 @@ class Normaliser:
         join = " ".join if self.spaced else "".join
         by_word = jiwer.process_words(" ".join(written), " ".join(found))
         by_character = jiwer.process_characters(join(written), join(found))
-        alignment = [
-            Span(
-                chunk.type,
-                join(written[chunk.ref_start_idx : chunk.ref_end_idx]),
-                join(found[chunk.hyp_start_idx : chunk.hyp_end_idx]),
-            )
-            for chunk in by_word.alignments[0]
-        ]
+        alignment = []
+        for right, run in groupby(by_word.alignments[0], key=lambda chunk: chunk.type == "equal"):
+            chunks = list(run)
+            in_text = written[chunks[0].ref_start_idx : chunks[-1].ref_end_idx]
+            in_speech = found[chunks[0].hyp_start_idx : chunks[-1].hyp_end_idx]
+            alignment.append(Span("equal" if right else "misheard", join(in_text), join(in_speech)))
         return Edits(len(written), _errors(by_word), len(join(written)), _errors(by_character), alignment)
 
     def count(self, normalised: str) -> int:
