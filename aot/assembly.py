@@ -43,7 +43,7 @@ class Assembly:
             self._add(name, content)
         prompt = prepared.plan.prompt
         if prompt and prompt.tokenizer_file:  # refuse a bad one now, not after compiling
-            tokenizer = open_tokenizer(prompt, self.root / prompt.tokenizer_file, prepared.plan.decoder.columns[0])
+            tokenizer = open_tokenizer(prompt, self.root / prompt.tokenizer_file, prepared.plan.decoder.text_ids)
             if prompt.chat_template is not None:
                 try:
                     ChatPrompts(prompt, tokenizer).rows("Hello")

@@ -19,6 +19,7 @@ from ..artifacts.manifest import FORMAT, Build, Manifest, Pins, Plan, Target
 from ..artifacts.target import resolve_device, this_machine
 from ..recipes.families import Prepared, prepare
 from ..runtime.execution.variants import MOST_STATE
+from ..runtime.pipeline import check_prompts
 from . import machine
 from .assembly import Assembly, new_manifest
 from .backends.compiling import Progress, Task, obtain, plan_build, tasks_of
@@ -98,6 +99,7 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
     read = partial(prepare, order.model, random_weights=order.random_weights)
     prepared = read(order.options)
     _check_caches(prepared.plan)
+    check_prompts(prepared.plan)
     report_reading(prepared, report)
     placed = _new_builds(order, prepared)
     with new_folder(order.output, check_replaceable) as root:
@@ -159,6 +161,7 @@ def report_reading(prepared: Prepared, report: Progress) -> None:
 def _outline(order: Order) -> Prepared:
     prepared = prepare(order.model, order.options, random_weights=order.random_weights, outline=True)
     _check_caches(prepared.plan)
+    check_prompts(prepared.plan)
     size = sum(weight.nbytes for weight in prepared.weights.values())
     if size > machine.memory():
         raise Error(

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from .controls import SETTINGS, STOP_SETTINGS
-from .manifest import BATCH, Build, Decoder, Manifest, Plan, form_name
-from .masking import Controls
+from .controls import SETTINGS, STOP_SETTINGS, Controls
+from .manifest import BATCH, Build, Decoder, Frames, Manifest, Masked, Plan, Tokens, form_name
 
 _STEP = ("slots", "positions", "span")
 _CHANNEL = ("x", *_STEP, "controls", "seen", "pairs")
 _CELLS = ("x", "codes", "sources", "owners", "quota", "controls", "counters")
 _MASKED_DEFAULTS = ("steps", "t_shift", *Controls._fields, "chunk_threshold", "chunk_duration")
-_FRAME_DEFAULTS = (*STOP_SETTINGS, "max_frames", "max_text_tokens")
+_FRAME_DEFAULTS = ("max_frames", "max_text_tokens")
 _TOKEN_DEFAULTS = ("max_tokens", "stop_ids")
 
 
@@ -39,16 +38,22 @@ def recipe_faults(plan: Plan) -> Iterator[str]:
     """Why a recipe's plan may not be built. Only those of `plan_faults` keep a bundle that exists from opening."""
     yield from plan_faults(plan)
     yield from _flow_faults(plan)
-    if plan.decoder.masked:
-        needed: tuple[str, ...] = _MASKED_DEFAULTS
-    else:
-        needed = _FRAME_DEFAULTS if plan.decoder.frames else _TOKEN_DEFAULTS
-    missing = [name for name in needed if name not in plan.defaults]
+    missing = [name for name in _needed_defaults(plan.decoder) if name not in plan.defaults]
     if missing:
         yield f"its defaults lack {', '.join(missing)}"
     for name, spec in plan.state_of("backbone").items():
         if spec.kind != "growing" and not plan.decoder.recurrent:
             yield f"steps overwrite the {spec.kind} state {name}, so the decoder must be `recurrent`"
+
+
+def _needed_defaults(decoder: Decoder) -> tuple[str, ...]:
+    match decoder.rule:
+        case Masked():
+            return _MASKED_DEFAULTS
+        case Frames(decides=decides):
+            return (*STOP_SETTINGS, *_FRAME_DEFAULTS) if decides else _FRAME_DEFAULTS
+        case Tokens():
+            return _TOKEN_DEFAULTS
 
 
 def plan_faults(plan: Plan) -> Iterator[str]:
@@ -129,10 +134,37 @@ def _flow_faults(plan: Plan) -> Iterator[str]:
 
 
 def _decoder_faults(decoder: Decoder) -> Iterator[str]:
-    if not decoder.masked and (not decoder.channels or len(decoder.channels) != len(decoder.columns)):
-        yield "the decoder needs one channel for each column of a row"
+    if not decoder.masked:
+        yield from _rule_faults(decoder)
     if any(not channel.limit <= channel.size <= decoder.seen_width for channel in decoder.channels):
         yield "a channel's limit, size and seen_width must not decrease"
+
+
+def _rule_faults(decoder: Decoder) -> Iterator[str]:
+    row = decoder.generated_row
+    channels = decoder.channels
+    if not channels or len(row) != len(decoder.columns) or (decoder.frames is None and len(channels) > 1):
+        yield "the decoder needs one channel, constant or tape for each column of a row"
+        return
+    for place, (column, ids) in enumerate(zip(row, decoder.columns, strict=True)):
+        if column.value >= (len(channels) if column.source == "drawn" else ids):
+            yield f"the {column.source} column {place} has no {column.value} to take"
+    if decoder.frames is None:
+        return
+    stop = decoder.frames.stop
+    fed_back = [
+        (column.value, ids) for column, ids in zip(row, decoder.columns, strict=True) if column.source == "drawn"
+    ]
+    if all(channel < decoder.frames.decides for channel, _ in fed_back):
+        yield "the decoder feeds no codebook back"
+    if decoder.stop_is_extra_id and any(channel == 0 and ids <= stop.id for channel, ids in fed_back):
+        yield "the column of channel 0 must take the stop too, since steps may run on past it"
+    if stop.channels > len(channels) or any(stop.id >= channel.limit for channel in channels[: stop.channels]):
+        yield "the decoder can never draw its stop"
+    elif decoder.frames.decides and (stop.channels > 1 or not stop.id):
+        yield "a decision must stop by itself, and continue at 0"
+    elif decoder.stop_is_extra_id and (stop.channels > 1 or stop.id != channels[0].limit - 1):
+        yield "a stop that is no code must be the last id of channel 0"
 
 
 def _build_faults(plan: Plan, build: Build) -> Iterator[str]:

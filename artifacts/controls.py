@@ -1,15 +1,21 @@
-"""What the runtime tells a compiled sampler. This layout is part of the bundle format.
+"""What the runtime tells a compiled sampler. These layouts are part of the bundle format.
 
-Each row of a batch has one float32 row of `controls` for every channel, and one uint8 row of `seen`. Its row of
-`pairs` names the batch rows of its request's conditional and neutral branch; without guidance, itself twice.
+In the stepwise loop, each row of a batch has one float32 row of `controls` for every channel, and one uint8 row of
+`seen`. Its row of `pairs` names the batch rows of its request's conditional and neutral branch; without guidance,
+itself twice.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from .errors import Error, unknown
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Code = TypeVar("Code", int, "Tensor")
 
 TEMPERATURE, TOP_K, TOP_P, REPETITION_PENALTY, PRESENCE_PENALTY = range(5)
 LIMIT = 5  # ids from this one up are masked: the pad code, or rows beyond the vocabulary
@@ -35,7 +41,23 @@ STOP_SETTINGS = ("stop_temperature", "stop_top_k", "stop_top_p")
 NEUTRAL = {"temperature": 1.0, "top_k": 0.0, "top_p": 1.0, "repetition_penalty": 1.0, "presence_penalty": 0.0}
 
 
-def forced(code: Any) -> Any:
+class Controls(NamedTuple):
+    """In the masked loop, a frame's row of `controls`, in column order."""
+
+    guidance: float = 0.0  # s in conditional + s * (conditional - unconditional)
+    layer_penalty: float = 0.0
+    position_temperature: float = 0.0
+    class_temperature: float = 0.0
+
+
+# A masked frame's row of `counters` is the two 32-bit words of its request's key, and then step * STEP + frame.
+STEP = 2**20
+MOST_STEPS = 2**10
+MOST_CONTEXT = 2**13  # rows of one sequence
+MOST_ROWS = 2 * MOST_CONTEXT  # of one pass
+
+
+def forced(code: Code) -> Code:
     """The draw that makes the sampler answer `code` whatever the logits are. Takes an id or a tensor of them."""
     return -1 - code
 
@@ -43,7 +65,7 @@ def forced(code: Any) -> Any:
 def check_setting(name: str, value: object) -> float:
     """Return a sampling setting, with or without the `stop_` prefix, as a float within its range."""
     wanted, holds = _RANGES[name.removeprefix("stop_")]
-    if isinstance(value, Real) and not isinstance(value, bool) and -(2**63) < value < 2**63:  # type: ignore
+    if isinstance(value, Real) and not isinstance(value, bool) and value < 2**63 and not value < -(2**63):
         number = float(value)
         if math.isfinite(number) and holds(number):
             return number

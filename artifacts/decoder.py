@@ -1,6 +1,6 @@
 """The manifest's records of the decode loop and of its prompts."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from .program import Count, DType, Index, Record
 
@@ -14,13 +14,38 @@ class Channel(Record, frozen=True):
     position: Index = 0  # in the local transformer
 
 
+class Column(Record, frozen=True):
+    """Where one column of a generated row comes from.
+
+    A `drawn` one is the draw of the channel `value`, and a `constant` one is the id `value`. A `tape` column takes the
+    next id of those that the request brought, and `value` once they have run out.
+    """
+
+    source: Literal["drawn", "constant", "tape"]
+    value: Index
+
+
+class Stop(Record, frozen=True):
+    """An utterance ends at the step in which each of the first `channels` draws `id`. That step gives no frame."""
+
+    id: Index = 1
+    channels: Count = 1
+
+
+class Tokens(Record, frozen=True):
+    """The rule of a decoder whose steps are text: each draw is the next row, and a request has its own stop ids."""
+
+
 class Frames(Record, frozen=True):
-    """What makes a decoder's steps audio frames. Channel 0 decides (0 continues, 1 stops); the others are codes."""
+    """The rule of a decoder whose steps are audio frames. The defaults are those of the MOSS models."""
 
     slot_id: Index  # the text column of a generated row
     pad_code: Index  # the code columns of a text row; real codes are below it
     unused_code: Index  # embeds to nothing, and so leaves a codebook out
     truncates: bool  # whether the model may be run with fewer codebooks
+    decides: bool = True  # whether channel 0 is no codebook, and only decides: 0 continues
+    stop: Stop = Stop()
+    row: tuple[Column, ...] = ()  # of a generated row; by default `slot_id`, and then each codebook
 
 
 class Masked(Record, frozen=True):
@@ -48,6 +73,30 @@ class Decoder(Record, frozen=True):
     ranks: bool = False  # whether `controls` has the column RANKED
     most_context: Index = 0  # the largest context that the model can be built with; 0 if its recipe did not say
 
+    @property
+    def rule(self) -> Tokens | Frames | Masked:
+        """What this decoder generates, and so which loop runs it."""
+        return self.masked or self.frames or Tokens()
+
+    @property
+    def generated_row(self) -> tuple[Column, ...]:
+        """The source of each column of the row that a step leads to."""
+        if self.frames is None:
+            return (Column("drawn", 0),)
+        codes = (Column("drawn", channel) for channel in range(self.frames.decides, len(self.channels)))
+        return self.frames.row or (Column("constant", self.frames.slot_id), *codes)
+
+    @property
+    def text_ids(self) -> int:
+        """The ids that the text column takes. Among frames' columns, it is the first that is not drawn."""
+        sources = [column.source for column in self.generated_row]
+        return self.columns[next((place for place, source in enumerate(sources) if source != "drawn"), 0)]
+
+    @property
+    def stop_is_extra_id(self) -> bool:
+        """Whether the stop is an id of the first codebook's channel that is no code, as an end-of-speech token is."""
+        return self.frames is not None and not self.frames.decides and self.frames.stop.id >= self.frames.pad_code
+
 
 class Prompt(Record, frozen=True):
     """How text becomes prompt rows."""
@@ -58,7 +107,3 @@ class Prompt(Record, frozen=True):
     ids: dict[str, Index] = {}
     chat_template: str | None = None
     special_tokens: dict[str, str] = {}
-
-
-def from_format_1(plan: dict[str, Any]) -> None:
-    """Bring the decoder and the prompt of a format 1 plan up to date, in place."""

@@ -9,7 +9,7 @@ the *plan*, which no machine changes. A *build* is the plan's programs compiled 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
-from .decoder import Channel, Decoder, Frames, Masked, Prompt
+from .decoder import Channel, Column, Decoder, Frames, Masked, Prompt, Stop, Tokens
 from .program import (
     BATCH,
     Call,
@@ -28,9 +28,10 @@ from .program import (
 
 # A recipe takes every record from here.
 __all__ = [
-    "BATCH", "FORMAT", "Artifact", "Build", "Call", "Channel", "Check", "Codec", "CodecKind", "Count", "DType",
-    "Decoder", "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Pins", "Plan",
-    "Program", "Prompt", "Record", "Rows", "StateKind", "StateSpec", "Target", "TensorSpec", "form_name", "spell_pins",
+    "BATCH", "FORMAT", "Artifact", "Build", "Call", "Channel", "Check", "Codec", "CodecKind", "Column", "Count",
+    "DType", "Decoder", "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Pins", "Plan",
+    "Program", "Prompt", "Record", "Rows", "StateKind", "StateSpec", "Stop", "Target", "TensorSpec", "Tokens",
+    "form_name", "spell_pins",
 ]  # fmt: skip
 
 FORMAT = 2

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from . import decoder, program
+from . import program
 
 
 def from_format_1(document: dict[str, Any]) -> None:
     """Changes the document in place. One that is malformed raises what indexing it raises."""
     plan = document["plan"]
     program.from_format_1(plan)
-    decoder.from_format_1(plan)
     codec = plan.get("codec")
     if codec and codec.get("encoder"):
         codec["kind"] = "bidirectional"

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from importlib import metadata
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..artifacts.consistency import recipe_faults
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Plan
+from ..artifacts.plugins import find_plugin, known_names
 from . import text
 from .checkpoint import Checkpoint, Outline
 from .codecs.registry import is_codec
@@ -65,16 +66,10 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
 
 def _find_recipe(model_type: object) -> tuple[Recipe, str | None]:
     """Another package's recipe comes before ours, so that it keeps working if we later take on its model type."""
-    points = metadata.entry_points(group=ENTRY_POINTS)
-    found = {point.value: point for point in points if point.name == model_type}
-    if len(found) > 1:
-        raise Error(f"Two packages have a recipe for {model_type}: {' and '.join(sorted(found))}. Uninstall one.")
-    for name, point in found.items():
-        try:
-            return point.load(), name
-        except Exception as error:  # importing another package can fail in any way
-            raise Error(f"Cannot load {name}, the recipe for {model_type}: {error!r}. Reinstall it.") from error
+    plugin = find_plugin(ENTRY_POINTS, model_type, "recipe")
+    if plugin:
+        return cast("Recipe", plugin.loaded), plugin.origin
     if not isinstance(model_type, str) or model_type not in RECIPES:
-        known = ", ".join(sorted({*RECIPES, *points.names}))  # a name close to this one is another architecture
+        known = known_names(ENTRY_POINTS, RECIPES)  # a name close to this one is another architecture
         raise Error(f"Unknown model type {model_type!r}. There are recipes for {known}, and a package can add more.")
     return RECIPES[model_type], None

@@ -1,4 +1,4 @@
-"""What the MOSS speech families share: how a frame's draws are strung together, and the codec after them."""
+"""What the stepwise speech families share: how a frame's draws are strung together, and the codec after them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,11 +30,11 @@ class Draw:
 
 
 def add_channels(
-    draft: Draft, local: Stack, entry: Sequence[Call], draws: Iterable[Draw], largest: int
+    draft: Draft, local: Stack, entry: Sequence[Call], draws: Iterable[Draw], largest: int, *, decides: bool = True
 ) -> tuple[Channel, ...]:
     """The frame part: the hidden state goes through `entry`, then each draw follows a local step on the last one's id.
 
-    The first draw is the decision to stop. `largest` is the largest code that a channel can be forced to.
+    If the model `decides`, the first draw is the decision to stop. `largest` is the largest id that a channel can give.
     """
     channels: list[Channel] = []
     calls = [*entry, *local.step()]
@@ -47,8 +47,9 @@ def add_channels(
             table = local.tabulate(draft.weight(draw.feedback))
             if table is not None:
                 weights |= draft.add_weights(name, {"feedback_qkv": table}, draft.dtype)
-        kind = "code.head" if index else "decision.head"
-        draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, decides=not index)]
+        decision = decides and not index
+        kind = "decision.head" if decision else "code.head"
+        draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, decides=decision)]
         channels.append(Channel(name, len(draft.weight(weights["head"])), draw.limit, position))
         calls = [] if draw.feedback is None else local.step(projected="feedback_qkv" in weights)
         position += draw.feedback is not None

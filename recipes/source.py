@@ -1,5 +1,6 @@
 """Where a model's files come from: a folder, or a repository on the Hugging Face hub."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
@@ -21,20 +22,25 @@ class Source:
                 f"{name} is neither a folder nor a hub id. Give a checkpoint's folder, or an id like OWNER/NAME."
             )
         self._hub = Repository(name, "config.json") if on_hub else None
+        self._prefix = ""
+        # The name for the manifest, which holds no paths of the build machine.
+        self.label = name if on_hub else self._folder.resolve().name.encode(errors="replace").decode()
 
-    @property
-    def label(self) -> str:
-        """The name for the manifest, which holds no paths of the build machine."""
-        return self.name if self._hub else self._folder.resolve().name.encode(errors="replace").decode()
+    def within(self, folder: str) -> "Source":
+        """The files of one of its folders, under the same label."""
+        inner = copy.copy(self)
+        inner.name = f"{self.name}/{folder}"
+        inner._prefix = f"{self._prefix}{folder}/"
+        return inner
 
     def find(self, file: str) -> Path | None:
         if self._hub:
-            return self._hub.find(file)
-        path = self._folder / file
+            return self._hub.find(self._prefix + file)
+        path = self._folder / self._prefix / file
         return path if path.is_file() else None
 
     def need(self, file: str) -> Path:
-        path = self._hub.find(file, needed=True) if self._hub else self.find(file)
+        path = self._hub.find(self._prefix + file, needed=True) if self._hub else self.find(file)
         if path is None:
             raise Error(f"{self.name} has no {file}. Give a complete checkpoint in its released layout.")
         return path

@@ -4,10 +4,11 @@ from typing import Generic, NamedTuple, cast
 
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
-from ..artifacts.manifest import Plan
+from ..artifacts.manifest import Frames, Masked, Plan
 from .execution.executor import Executor, State
 from .execution.graphs import Graphs
-from .families.omnivoice.intake import OmniVoiceIntake
+from .families.builders import find_builder
+from .families.omnivoice.intake import BUILDER, OmniVoiceIntake
 from .families.protocol import Prompts
 from .masked.engine import MaskedEngine
 from .masked.loop import MaskedLoop
@@ -36,6 +37,17 @@ def check_options(plan: Plan, prefill_chunk: int | None, low_memory: bool) -> No
         raise Error(f"{plan.family} has no prefill. Leave out prefill_chunk.")
     if low_memory and not plan.decoder.masked:
         raise Error(f"{plan.family} has no low-memory mode. Its memory is caches: load it with fewer slots.")
+
+
+def check_prompts(plan: Plan) -> None:
+    """Refuse a plan whose prompts nothing here can lay out."""
+    if plan.prompt is None:
+        return
+    match plan.decoder.rule:
+        case Frames():
+            find_builder(plan.prompt.builder)
+        case Masked() if plan.prompt.builder != BUILDER:
+            raise Error(f"A masked model's prompts must be {BUILDER}'s, not {plan.prompt.builder}. Upgrade framekiln.")
 
 
 def open_pipeline(

@@ -1,11 +1,13 @@
 """Bundles are built once a run and shared. Tests that take `device` run on the CPU, and on a GPU if there is one."""
 
 import os
+import sys
 
 import pytest
 import torch
 from support import CODEC, NANO
 from support.text_models import write_checkpoint
+from support.voice import build_voice
 
 import framekiln
 from framekiln.aot import machine
@@ -130,6 +132,28 @@ def text_checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def text_bundle(built, text_checkpoint):
     return built("qwen3", text_checkpoint, device="cpu", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def voice_bundle(built):
+    return build_voice(built, "cpu")
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Put a module and its entry points on the path, as pip would."""
+
+    def install(module, source, points):
+        about = tmp_path / "site" / f"{module}-1.0.dist-info"
+        about.mkdir(parents=True)
+        (about.parent / f"{module}.py").write_text(source)
+        (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+        lines = [f"[{group}]\n{name} = {value}\n" for group, own in points.items() for name, value in own.items()]
+        (about / "entry_points.txt").write_text("".join(lines))
+        monkeypatch.syspath_prepend(about.parent)
+        sys.modules.pop(module, None)
+
+    return install
 
 
 @pytest.fixture

@@ -109,8 +109,9 @@ def test_a_stored_plan_fits_todays_recipe(tmp_path, name, checkpoint, codec):
     bundle.check_intact()
     stored = bundle.manifest.plan
     today = read_like(bundle, checkpoint, codec).plan
-    for part in ("programs", "routines", "state", "decoder"):
+    for part in ("programs", "routines", "state"):
         assert getattr(stored, part) == getattr(today, part), part
+    assert stored.decoder == structs.replace(today.decoder, most_context=0)  # which format 1 does not record
     if codec:
         assert structs.replace(today.codec, source=stored.codec.source) == stored.codec
 

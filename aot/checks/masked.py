@@ -9,8 +9,8 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
+from ...artifacts.controls import Controls
 from ...artifacts.manifest import Check, Pins, Plan, form_name
-from ...artifacts.masking import Controls
 from ...kernels.sampling import unmasking
 from ...runtime.execution.executor import Executor
 from ...runtime.masked.engine import MaskedEngine, Request, Run, pack

@@ -22,6 +22,7 @@ from ...kernels.sampling import sampler
 from ...runtime.execution.executor import Executor
 from ...runtime.execution.variants import Variants
 from ...runtime.stepwise.engine import Engine
+from ...runtime.stepwise.rule import StepRule
 from ...runtime.stepwise.settings import Settings
 from ...runtime.stepwise.slots import Request
 from ..eager import eager_executor
@@ -63,8 +64,7 @@ def decoder_inputs(plan: Plan, steps: int = _FORCED + _FREE, seed: int = 0) -> T
         inputs[f"prompt.{case}"] = torch.stack(columns, dim=1)
     codes = torch.stack([torch.randint(channel.limit, shape, generator=generator) for channel in decoder.channels], 2)
     codes[1] = codes[0]
-    if decoder.frames:
-        codes[:, :, 0] = 0
+    codes[:, :, : StepRule(decoder).first_code] = 0
     hidden = {} if decoder.backbone else {"hidden": torch.randn((*shape, decoder.width), generator=generator)}
     return inputs | {"codes": codes} | hidden
 

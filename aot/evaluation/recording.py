@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import msgspec
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
+from torch import Tensor
 
 from ...artifacts.atomic import new_file
 from ...artifacts.errors import Error
@@ -47,7 +48,7 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, with the samples as they are: unrounded and unclipped."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         sides = []
         for side, speech in enumerate(filter(None, (self.speech, self.baseline))):
             tensors |= {

@@ -1,7 +1,7 @@
 """Text as the words that are compared, and the edits between two such lists. Needs the `eval` extra."""
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Normaliser:
 
     def __init__(self, language: str, spellings: Mapping[str, str] | None = None) -> None:
         self.spaced = language not in _UNSPACED
+        self._normalise: Callable[[str], str]
         if language == "en":
             self._normalise = EnglishTextNormalizer(spellings or {})
         else:  # Whisper's own for other languages cuts words apart at their vowel signs

@@ -10,8 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...artifacts.controls import NOT_FINITE
-from ...artifacts.masking import Controls
+from ...artifacts.controls import NOT_FINITE, Controls
 
 _WORD = 2**32 - 1
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

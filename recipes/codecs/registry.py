@@ -1,7 +1,6 @@
 """Which recipe builds which codec, and where a model's codec is found."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from ...artifacts.errors import Error
@@ -9,7 +8,6 @@ from ...artifacts.manifest import Codec, CodecKind
 from ..checkpoint import Checkpoint, Outline, RandomCheckpoint, StoredCheckpoint
 from ..draft import Draft
 from ..released import HIGGS_CODEC, open_checkpoint
-from ..source import Source
 from . import higgs, mimi, moss
 from .needs import Needs
 
@@ -75,18 +73,5 @@ def _carried_by(checkpoint: Checkpoint, needs: Needs) -> Checkpoint | None:
     """Only the masked family's checkpoints come with their codec."""
     if checkpoint.source is None or needs.kind != "bidirectional":
         return None
-    folder = _Subfolder(checkpoint.source)
+    folder = checkpoint.source.within(_FOLDER)
     return StoredCheckpoint(folder) if folder.find("config.json") else None
-
-
-class _Subfolder(Source):
-    def __init__(self, parent: Source) -> None:
-        self.name = f"{parent.name}/{_FOLDER}"
-        self._parent = parent
-
-    @property
-    def label(self) -> str:
-        return self._parent.label
-
-    def find(self, file: str) -> Path | None:
-        return self._parent.find(f"{_FOLDER}/{file}")

@@ -3,9 +3,9 @@
 import msgspec
 import torch
 
+from ...artifacts.controls import MOST_CONTEXT, MOST_ROWS, Controls
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Call, Decoder, Dimension, Frames, Masked, Plan, Prompt
-from ...artifacts.masking import MOST_CONTEXT, MOST_ROWS, Controls
 from .. import llama
 from ..checkpoint import Checkpoint
 from ..codecs.needs import Needs

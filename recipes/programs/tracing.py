@@ -59,7 +59,8 @@ def spec_of(tensor: Tensor) -> TensorSpec:
 
 def trace(program: Program) -> Trace:
     """Refuses a definition that fails on the program's inputs, or does not keep to its `outputs` and `writes`."""
-    return _trace(resolve(program.kind), msgspec.json.encode(program.without_results()))
+    kind: type = resolve(program.kind)
+    return _trace(kind, msgspec.json.encode(program.without_results()))
 
 
 @lru_cache(maxsize=512)

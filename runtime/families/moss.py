@@ -1,21 +1,16 @@
-"""Text, voices and fields to a speech model's prompt rows, for each family."""
+"""Text, voices and fields to the prompt rows of each MOSS model."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from ...artifacts.errors import Error
-from ...artifacts.manifest import Decoder, Prompt
-from ..settings.kinds import FrameValues, PromptFields
-from ..settings.reading import names_of, read, rules_of
-from ..text.tokenizer import Tokenizer
+from .speech import FIELDS, Script, SpeechPrompts
 
 Piece = str | int | Tensor  # text to encode, a special id, or finished rows
-_FRAME_RATE = 12.5
 _LABELS = {
     "instruction": "Instruction",
     "frames": "Tokens",
@@ -24,49 +19,19 @@ _LABELS = {
     "ambient_sound": "Ambient Sound",
     "language": "Language",
 }
-FIELDS = tuple(rules_of(PromptFields))
-_TEXT_SETTINGS = names_of(FrameValues, text_only=True)
 
 
-@dataclass(frozen=True)
-class Script:
-    """What goes into one prompt. Codes are [frames, codebooks in use]."""
+class MossPrompts(SpeechPrompts):
+    """The chat turn that all three models share. Column 0 is text, and the others are codebooks."""
 
-    text: str
-    references: Sequence[Tensor] = ()  # voices to clone
-    prefix: Tensor | None = None  # audio to continue; `text` then starts with its transcript
-    fields: Mapping[str, str] = field(default_factory=dict)
-
-
-def read_fields(given: Mapping[str, object]) -> dict[str, str]:
-    """The prompt fields among some settings, as text. `duration` is `frames` in seconds."""
-    values = read(PromptFields, given)
-    fields = {name: getattr(values, name) for name in _LABELS}
-    if values.duration is not None:
-        if values.frames is not None:
-            raise Error("duration and frames both say how long to speak. Give one of them.")
-        fields["frames"] = round(values.duration * _FRAME_RATE)
-    return {name: str(value) for name, value in fields.items() if value is not None}
-
-
-class SpeechPrompts(ABC):
-    """Lays a script out as a MOSS model's prompt rows. `settings` are those that a text prompt adds to the loop's."""
-
-    settings: tuple[str, ...] = (*_TEXT_SETTINGS, *FIELDS)
-
-    def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
-        assert decoder.frames is not None
-        self._ids = prompt.ids
-        self._encode = tokenizer.encode
-        self._pad = decoder.frames.pad_code
-        self._columns = len(decoder.columns)
+    fields = FIELDS
 
     def rows(self, script: Script) -> Tensor:
-        start = self._ids["im_start"]
-        end = self._ids["im_end"]
+        start = self.ids["im_start"]
+        end = self.ids["im_end"]
         user = ["user\n", "<user_inst>\n- Reference(s):\n", *self._references(script.references)]
         user += [self._fields(script.fields), script.text, "\n</user_inst>"]
-        pieces = [start, *user, end, "\n", start, "assistant\n", self._ids["audio_start"]]
+        pieces = [start, *user, end, "\n", start, "assistant\n", self.ids["audio_start"]]
         if script.prefix is not None:
             pieces.append(self._frames("audio_assistant_slot", script.prefix))
         return torch.cat([self._as_rows(piece) for piece in self._grouped(pieces)])
@@ -82,28 +47,29 @@ class SpeechPrompts(ABC):
         return pieces
 
     def _clip(self, codes: Tensor) -> list[Piece]:
-        return [self._ids["audio_start"], self._frames("audio_user_slot", codes), self._ids["audio_end"]]
+        return [self.ids["audio_start"], self._frames("audio_user_slot", codes), self.ids["audio_end"]]
 
     def _frames(self, slot: str, codes: Tensor) -> Tensor:
-        rows = self._text_rows([self._ids[slot]] * len(codes))
+        rows = self._text_rows([self.ids[slot]] * len(codes))
         rows[:, 1 : 1 + codes.shape[1]] = codes
         return rows
 
     def _as_rows(self, piece: Piece) -> Tensor:
         if isinstance(piece, Tensor):
             return piece
-        return self._text_rows(self._encode(piece) if isinstance(piece, str) else [piece])
+        return self._text_rows(self.tokenizer.encode(piece) if isinstance(piece, str) else [piece])
 
     def _text_rows(self, ids: list[int]) -> Tensor:
-        rows = torch.full((len(ids), self._columns), self._pad)
+        assert self.decoder.frames is not None
+        rows = torch.full((len(ids), len(self.decoder.columns)), self.decoder.frames.pad_code)
         rows[:, 0] = torch.tensor(ids, dtype=torch.int64)
         return rows
 
 
-class NanoPrompts(SpeechPrompts):
+class NanoPrompts(MossPrompts):
     """One reference at most, and every field left at None."""
 
-    settings = _TEXT_SETTINGS
+    fields = ()
 
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
         if len(references) > 1:
@@ -111,7 +77,7 @@ class NanoPrompts(SpeechPrompts):
         return self._clip(references[0]) if references else ["None"]
 
 
-class LocalPrompts(SpeechPrompts):
+class LocalPrompts(MossPrompts):
     """Numbered speakers, fields as they are given, and all text between two special ids encoded as one string."""
 
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
@@ -125,7 +91,7 @@ class LocalPrompts(SpeechPrompts):
         return [piece for is_text, run in runs for piece in (["".join(map(str, run))] if is_text else run)]
 
 
-class LocalV15Prompts(SpeechPrompts):
+class LocalV15Prompts(MossPrompts):
     """References one after another, and trimmed fields."""
 
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
@@ -133,10 +99,3 @@ class LocalV15Prompts(SpeechPrompts):
 
     def _fields(self, fields: Mapping[str, str]) -> str:
         return super()._fields({name: value.strip() for name, value in fields.items() if value.strip()})
-
-
-BUILDERS: dict[str, type[SpeechPrompts]] = {
-    "moss-tts-nano": NanoPrompts,
-    "moss-tts-local": LocalPrompts,
-    "moss-tts-local-v1.5": LocalV15Prompts,
-}

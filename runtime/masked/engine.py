@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...artifacts.controls import NOT_FINITE
+from ...artifacts.controls import NOT_FINITE, STEP, Controls
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Decoder
-from ...artifacts.masking import STEP, Controls
 from ..execution.executor import Executor, Routine, State
 from ..execution.graphs import Graphs, buckets
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...artifacts.controls import Controls
 from ...artifacts.errors import Error, check_count
 from ...artifacts.manifest import Decoder, Masked, Plan
-from ...artifacts.masking import Controls
 from ..settings.kinds import LONGEST, MaskedValues
 from ..settings.reading import asked_for, names_of, read, rules_of
 from ..settings.rules import check_flag as check_flag

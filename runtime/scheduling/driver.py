@@ -48,6 +48,7 @@ class Driver:
     def __init__(self, scheduler: Scheduler[Run], device: Device) -> None:
         self.scheduler = scheduler
         self._device = device
+        self._worker_queued = False
         self._start_process()
 
     def check_process(self) -> None:
@@ -110,7 +111,7 @@ class Driver:
     def _start_process(self) -> None:
         self._lock = FairLock()
         self._worker = ThreadPoolExecutor(1, "framekiln-scheduler")  # starts on first use, and ends with the model
-        self._worker_queued: bool = False
+        self._worker_queued = False
         self._pid = os.getpid()
         _loaded_in.add(self._pid)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from msgspec import Struct
 
-from ...artifacts.masking import MOST_STEPS
+from ...artifacts.controls import MOST_STEPS
 from .rules import Choice, Clips, Control, Count, Flag, Function, Ids, Number, PerCodebook, SecondPrompt, Text
 
 COUNTER_RNG = "counter_cdf_v2"

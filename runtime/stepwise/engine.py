@@ -26,7 +26,6 @@ class Run:
     slots: Sequence[int]
     drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
     finish_reason: str | None = None
-    min_steps: int = 0  # before which no repetition ends it
 
     @cached_property
     def slot_of_prompt(self) -> dict[bytes, int]:
@@ -55,7 +54,7 @@ class Run:
                 self.finish_reason = "error"
                 return
             self.drawn.append(codes)
-            if codes[0] in self.request.stop_ids:
+            if self.request.stops(len(self.drawn) - 1, codes):
                 self.finish_reason = "stop"
                 return
         if not self.remaining:
@@ -91,12 +90,7 @@ class Engine:
         except RuntimeError as error:
             raise too_many_slots(slots) from error
         calls = executor.plan.routines["prefill"] if prefill_chunk else []
-        # Of each state that prefill writes: whether a prompt of n rows leaves all but the first n entries unused.
-        self._prefilled = {
-            name: key in ("keys", "values") or not self.decoder.recurrent
-            for call in calls
-            for key, name in call.state.items()
-        }
+        self._prefilled = executor.plan.state_of("prefill")
         most_rows = (executor.plan.programs[call.program].dimensions["count"].most for call in calls)
         self._prefill_chunk = prefill_chunk and min(prefill_chunk, *most_rows)
         self.launched = 0  # row-steps so far
@@ -107,11 +101,7 @@ class Engine:
             (size, variant): Step(executor, self.state, self.slots, size, pins, bool(prefill_chunk))
             for size, (variant, pins) in product(sizes, enumerate(variants.sampling))
         }
-        # A truncated request runs the shortest graph that has its codebooks.
-        channels = len(self.decoder.channels)
-        frames = self.decoder.frames
-        self._depths = [1 + n_vq for n_vq in (4, 8, 16, 32) if frames and frames.truncates and 1 + n_vq < channels]
-        self._depths.append(channels)
+        self._depths = self.slots.rule.depths()
         self._replays = {}
         for step, depth in product(self._steps.values(), self._depths):
             self.slots.positions.zero_()
@@ -166,10 +156,12 @@ class Engine:
         return not (self.decoder.recurrent and run.drawn)
 
     def copy_prefill(self, source: int, slot: int, rows: int) -> None:
-        for name, by_row in self._prefilled.items():
-            cache = self.state[name]
-            entries = slice(rows if by_row else None)
-            cache[slot, :, entries].copy_(cache[source, :, entries])
+        """Give a slot the state that another has from a prompt of so many rows."""
+        for name, spec in self._prefilled.items():
+            state = self.state[name]
+            if spec.kind == "growing":
+                state = state[:, :, :rows]
+            state[slot].copy_(state[source])
 
     def start(self, run: Run) -> Run:
         """Make a prefilled run ready to advance."""

@@ -13,7 +13,7 @@ from ..scheduling.driver import Driver
 from ..scheduling.requests import not_finite
 from .engine import Engine, Run
 from .intake import check_length, check_rows
-from .settings import FRAME_PART_SETTINGS, STOP, Settings
+from .settings import FRAME_PART_SETTINGS, Settings
 
 
 def open_frame_sampler(
@@ -36,6 +36,7 @@ class FrameSampler:
     def __init__(self, engine: Engine, settings: Settings, driver: Driver) -> None:
         self._engine = engine
         self._driver = driver
+        self._stop_ids = settings.stop_ids  # its runs have none, since a row goes on after its stop
         self._settings = replace(settings, max_steps=settings.decoder.context, stop_ids=frozenset())
         if settings.decoder.suppress_stop:
             self._settings = replace(self._settings, min_steps=settings.decoder.context)
@@ -62,8 +63,12 @@ class FrameSampler:
         self._driver.run(partial(self._step, hidden, count))
         if any(run.finish_reason == "error" for run in self._runs):
             raise not_finite()
-        drawn = torch.tensor([run.drawn[-1] for run in self._runs], device=hidden.device)
-        return drawn[:, 1 : self._settings.depth].contiguous(), drawn[:, 0] == STOP
+        drawn = [run.drawn[-1] for run in self._runs]
+        first = self._runs[0]  # the rows share their settings and their step count
+        request = replace(first.request, stop_ids=self._stop_ids)
+        stops = [request.stops(len(first.drawn) - 1, own) for own in drawn]
+        codes = self._settings.rule.frames(drawn, self._settings.depth)
+        return codes.to(hidden.device), torch.tensor(stops, device=hidden.device)
 
     def _step(self, hidden: Tensor, count: int) -> None:
         self._runs = self._runs or [self._admit(row, count) for row in range(count)]

@@ -12,18 +12,20 @@ from ...artifacts.manifest import Codec, Decoder, Prompt
 from ..audio import Clip, read_clip
 from ..codecs.protocol import AudioCodec
 from ..execution.variants import Variants
+from ..families.builders import find_builder
 from ..families.chat import ChatPrompts
-from ..families.moss import BUILDERS, FIELDS, Script, SpeechPrompts, read_fields
+from ..families.speech import FIELDS, Script, SpeechPrompts, read_fields
 from ..scheduling.jobs import Branches
 from ..scheduling.protocols import Sink
 from ..scheduling.requests import ScheduledRequest
 from ..scheduling.sinks import AudioSink, CodesSink
+from ..settings.kinds import TokenValues
 from ..text.checks import check_text, normalised
-from ..text.chunking import is_speakable, pause_after, split_text, whole_sentences
+from ..text.chunking import after_transcript, is_speakable, pause_after, split_text, whole_sentences
 from ..text.tokenizer import open_tokenizer
 from ..voice import Encode, resolve_voices
 from .engine import Run
-from .jobs import StepwiseJob, TextSink
+from .jobs import ChunkPrompt, StepwiseJob, TextSink
 from .settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
 
 PLAIN = "Speak in a plain, neutral voice."  # the neutral branch's instruction, unless the caller gives another
@@ -40,16 +42,14 @@ class Intake:
         self._plan = plan
         self._variants = variants
         path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
-        self.tokenizer = open_tokenizer(prompt, path, plan.decoder.columns[0])
+        self.tokenizer = open_tokenizer(prompt, path, plan.decoder.text_ids)
         self._builder: SpeechPrompts | ChatPrompts
         if plan.decoder.frames is None:
             self._builder = ChatPrompts(prompt, self.tokenizer)
             self._valid = TOKEN_SETTINGS
-        elif prompt.builder in BUILDERS:
-            self._builder = BUILDERS[prompt.builder](plan.decoder, prompt, self.tokenizer)
-            self._valid = FRAME_SETTINGS
         else:
-            raise Error(f"This bundle has {prompt.builder} prompts, which this framekiln lacks. Upgrade it.")
+            self._builder = find_builder(prompt.builder)(plan.decoder, prompt, self.tokenizer)
+            self._valid = FRAME_SETTINGS
 
     def requests(
         self, prompt: object, given: Mapping[str, object], encode: Encode, codec: AudioCodec | None, *, streamed: bool
@@ -76,7 +76,9 @@ class Intake:
         if not isinstance(prompt, str):
             job = self._rows_job(prompt, settings, given)
         elif isinstance(self._builder, ChatPrompts):
-            rows = self._builder.rows(check_text("The text", prompt), *map(given.get, self._builder.settings))
+            values = settings.values
+            assert isinstance(values, TokenValues)
+            rows = self._builder.rows(check_text("The text", prompt), values.system, values.chat, values.thinking)
             job = StepwiseJob(settings=settings, prompts=[[rows]])
         else:
             job = self._speech_job(self._builder, normalised(prompt, given.get("normalize")), settings, encode)
@@ -118,35 +120,37 @@ class Intake:
         if not is_speakable(text):
             raise Error("The text has nothing to say. Give at least one letter or digit.")
         given = settings.given
-        decoder = settings.decoder
-        used = settings.depth - 1
+        used = settings.n_vq
         chunks = split_text(text, lambda piece: len(self.tokenizer.encode(piece)), given["max_text_tokens"])
         fields = read_fields(given)
         if len(chunks) > 1 and "frames" in fields:
             raise Error("A duration cannot be shared out among chunks of text. Set max_text_tokens to 0.")
         voices = resolve_voices(given.get("voice"), given.get("transcript"), encode)
         for voice in voices:
-            voice.check(self._plan.codec, used, decoder.columns[1] - 1)
+            voice.check(self._plan.codec, used, settings.rule.code_ids - 1)
         codes = [voice.codes[:, :used].cpu() for voice in voices]
         transcript = voices[0].transcript if voices else None
         base = Script("", codes, None, fields) if transcript is None else Script(transcript, (), codes[0], fields)
         neutral = _neutral(builder, settings, base.text, len(chunks))
 
-        def branches(chunk: int, reference: Tensor | None = None) -> Branches:
+        def lay_out(chunk: int, reference: Tensor | None = None) -> ChunkPrompt:
             references = base.references if reference is None else [reference]
-            script = replace(base, text=base.text + chunks[chunk], references=references)
-            return [builder.rows(script)] if neutral is None else [builder.rows(script), neutral(script)]
+            script = replace(base, text=after_transcript(base.text, chunks[chunk]), references=references)
+            branches = [builder.rows(script)] if neutral is None else [builder.rows(script), neutral(script)]
+            return ChunkPrompt(branches, builder.tape(script))
 
-        prompts = [branches(chunk) for chunk in range(len(chunks))]
+        laid_out = [lay_out(chunk) for chunk in range(len(chunks))]
+        prompts = [prompt.branches for prompt in laid_out]
         if len(chunks) == 1:
             prompts = [_distinct(prompts[0])]
         return StepwiseJob(
             settings=settings,
             prompts=prompts,
+            tapes=[prompt.tape for prompt in laid_out],
             texts=chunks,
             prefix=base.prefix,
             clones_first=not voices,
-            in_voice=None if voices else branches,
+            in_voice=None if voices else lay_out,
         )
 
 
@@ -171,7 +175,7 @@ def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int)
     if chunks > 1:
         raise Error("A neutral text or tensor cannot follow a text that is cut into chunks. Set max_text_tokens to 0.")
     if isinstance(neutral, str):
-        text = lead + check_text("neutral", neutral)
+        text = after_transcript(lead, check_text("neutral", neutral))
         fields = read_fields({**settings.given, "instruction": None})
         return lambda script: builder.rows(replace(script, text=text, fields=fields))
     return lambda _: check_rows(settings.decoder, neutral)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +18,18 @@ from .settings import Settings
 from .slots import Request
 
 
+class ChunkPrompt(NamedTuple):
+    branches: Branches
+    tape: Tensor | None
+
+
 @dataclass(kw_only=True)
 class StepwiseJob(Job[Run]):
     settings: Settings
     prefix: Tensor | None = None  # codes that the audio continues
     budgets: Sequence[int] = ()  # the most frames of each chunk, where that is not the settings' limit
-    in_voice: Callable[[int, Tensor], Branches] | None = None  # a later chunk's prompt, with the first as its voice
+    tapes: Sequence[Tensor | None] = ()  # of each chunk, if the prompt builder made them
+    in_voice: Callable[[int, Tensor], ChunkPrompt] | None = None  # a later chunk's, with the first as its voice
 
     @property
     def rank(self) -> Rank | None:
@@ -35,23 +42,23 @@ class StepwiseJob(Job[Run]):
         return pause_after(self.texts[-1])
 
     def next_run(self, slots: Sequence[int]) -> Run:
-        return Run(self.next_request(), slots, min_steps=self.settings.min_steps)
+        return Run(self.next_request(), slots)
 
     def next_request(self) -> Request:
         chunk = len(self.runs)
         branches = self.prompts[chunk]
+        tape = self.tapes[chunk] if self.tapes else None
         if chunk and self.in_voice is not None:
             reference = self._reference(max(map(len, branches)))
             if len(reference):
-                branches = self.in_voice(chunk, reference)
+                branches, tape = self.in_voice(chunk, reference)
         settings = replace(self.settings, max_steps=self.budgets[chunk]) if self.budgets else self.settings
-        return settings.request(*branches, candidate=self.candidate, chunk=self.first_chunk + chunk)
+        return settings.request(*branches, tape=tape, candidate=self.candidate, chunk=self.first_chunk + chunk)
 
     def frames(self, chunk: int, start: int = 0, count: int | None = None) -> Tensor:
         run = self.runs[chunk]
-        depth = self.settings.depth
         end = run.length if count is None else min(run.length, start + count)
-        return torch.tensor([codes[1:depth] for codes in run.drawn[start:end]], dtype=torch.int64).view(-1, depth - 1)
+        return self.settings.rule.frames(run.drawn[start:end], self.settings.depth)
 
     def as_voice(self) -> dict[str, object]:
         codes = self._reference(self.settings.decoder.context // 2)

@@ -67,7 +67,7 @@ class StepwiseLoop(Loop[Run]):
     def _collect(self, burst: Burst, drawn_before: list[int]) -> None:
         self.engine.collect(burst)
         for run, before in zip(burst.runs, drawn_before, strict=True):
-            end = self._repetition.end(run.drawn, max(before, run.min_steps))
+            end = self._repetition.end(run.drawn, max(before, run.request.min_steps))
             if end:
                 del run.drawn[end:]
                 run.finish_reason = "repetition"

@@ -17,13 +17,14 @@ from ..settings.kinds import FramePartValues, FrameValues, SamplingValues, Token
 from ..settings.reading import asked_for, names_of, read
 from ..settings.rules import check_frame_bounds
 from . import counter
+from .rule import StepRule
 from .slots import Request
 
 TOKEN_SETTINGS = names_of(TokenValues, text_only=False)
 FRAME_PART_SETTINGS = names_of(FramePartValues, text_only=False)
 FRAME_SETTINGS = names_of(FrameValues, text_only=False)
 GUIDANCE = 1.5  # when a neutral prompt is given without a scale
-STOP = 1  # the decision of a frame's channel 0; 0 continues
+_NEUTRAL_STOP = {name: layout.NEUTRAL[name.removeprefix("stop_")] for name in layout.STOP_SETTINGS}
 _ANY_SAMPLING = Variants()
 
 
@@ -42,6 +43,7 @@ class Settings:
     """A stepwise request's settings, fitted to its model."""
 
     decoder: Decoder
+    rule: StepRule
     values: TokenValues | FrameValues
     given: Mapping[str, Any]  # what `values` was read from, with the prompt fields
     variants: Variants
@@ -68,7 +70,10 @@ class Settings:
         A setting of None means its default: the family's if a variant serves that, or else a variant's pinned value.
         """
         frames = plan.decoder.frames
-        asked = asked_for(plan.family, settings, valid or (FRAME_SETTINGS if frames else TOKEN_SETTINGS))
+        valid = valid or (FRAME_SETTINGS if frames else TOKEN_SETTINGS)
+        if frames and not frames.decides:
+            valid = [name for name in valid if name not in layout.STOP_SETTINGS]
+        asked = asked_for(plan.family, settings, valid)
         for pins in ({}, *variants.sampling):
             chosen = {**pins, **asked}
             checked = (
@@ -86,11 +91,12 @@ class Settings:
         check_count("Each of stop_ids", max(values.stop_ids, default=0), 0, decoder.columns[0] - 1)
         attempt_id = counter.attempt_of(plan, values)
         rows = _code_controls(values, 1, 1)
-        table = _controls(decoder, rows, 1.0)
+        table = _controls(decoder, rows, [1.0])
         if decoder.ranks:
             table[0].append(0.0 if attempt_id is None else 1.0)
         return cls(
             decoder=decoder,
+            rule=StepRule(decoder),
             values=values,
             given=given,
             variants=variants,
@@ -105,26 +111,33 @@ class Settings:
     @classmethod
     def _of_frames(cls, plan: Plan, frames: Frames, chosen: Mapping[str, object], variants: Variants) -> "Settings":
         decoder = plan.decoder
-        given = {**layout.NEUTRAL, **plan.defaults, **chosen}
+        rule = StepRule(decoder)
+        given = {**layout.NEUTRAL, **_NEUTRAL_STOP, **plan.defaults, **chosen}
         values = read(FrameValues, given)
         given["max_text_tokens"] = values.max_text_tokens  # as an int, whatever it came as
-        codebooks = len(decoder.channels) - 1
+        codebooks = rule.codebooks
         n_vq = check_count("n_vq", values.n_vq or codebooks, 1, codebooks)
-        if n_vq < codebooks and not frames.truncates:
+        if n_vq < codebooks and not rule.truncates:
             raise Error(f"{plan.family} was trained with all {codebooks} codebooks only. Leave out n_vq.")
         check_frame_bounds(values.min_frames, values.max_frames)
 
         rows = _code_controls(values, n_vq, codebooks)
-        decision = [values.stop_temperature, values.stop_top_k, values.stop_top_p]
-        if "stop_temperature" not in chosen and all(row[layout.TEMPERATURE] == 0 for row in rows[:n_vq]):
-            decision[layout.TEMPERATURE] = 0.0
-        sampling = _by_name(layout.SETTINGS, rows[:n_vq]) | _by_name(layout.STOP_SETTINGS, [decision])
+        sampling = _by_name(layout.SETTINGS, rows[:n_vq])
         guidance = values.guidance
         if guidance is None:
             guidance = 1.0 if values.neutral is None else GUIDANCE
-        table = _controls(decoder, [[*decision, 1.0, 0.0], *rows], guidance)  # the decision has no penalties
+        scales = [guidance] * codebooks
+        if frames.decides:
+            decision = [values.stop_temperature, values.stop_top_k, values.stop_top_p]
+            if "stop_temperature" not in chosen and not any(sampling["temperature"]):
+                decision[layout.TEMPERATURE] = 0.0
+            sampling |= _by_name(layout.STOP_SETTINGS, [decision])
+            rows.insert(0, [*decision, 1.0, 0.0])  # it has no penalties
+            scales.insert(0, 1.0)  # the conditional branch alone decides
+        table = _controls(decoder, rows, scales)
         return cls(
             decoder=decoder,
+            rule=rule,
             values=values,
             given=given,
             variants=variants,
@@ -132,13 +145,25 @@ class Settings:
             seed=secrets.randbits(64) if values.seed is None else values.seed,
             controls=torch.tensor(table, dtype=torch.float32),
             max_steps=values.max_frames,
-            stop_ids=frozenset([STOP]),
+            stop_ids=frozenset([frames.stop.id]),
             min_steps=values.max_frames if decoder.suppress_stop else values.min_frames,
-            depth=1 + n_vq,
+            depth=rule.first_code + n_vq,
             guided=guidance != 1,
         )
 
-    def request(self, rows: Tensor, neutral: Tensor | None = None, *, candidate: int = 0, chunk: int = 0) -> Request:
+    @property
+    def n_vq(self) -> int:
+        return self.depth - self.rule.first_code
+
+    def request(
+        self,
+        rows: Tensor,
+        neutral: Tensor | None = None,
+        *,
+        tape: Tensor | None = None,
+        candidate: int = 0,
+        chunk: int = 0,
+    ) -> Request:
         """The request for prompt rows that fit the context. It ends at its limit or when the context is full."""
         branches = [rows] if neutral is None else [rows, neutral]
         steps = min(self.max_steps, self.decoder.context - max(map(len, branches)) + 1)
@@ -146,14 +171,19 @@ class Settings:
             draws = uniforms(self.seed, (candidate << 32) + chunk, steps, len(self.decoder.channels))
         else:
             draws = counter.uniforms(self.attempt_id + candidate, self.seed, range(steps))[:, None]
-        branches = [branch.clone(memory_format=torch.contiguous_format) for branch in branches]
-        frames = self.decoder.frames
-        if frames:
-            draws[: self.min_steps, 0] = layout.forced(0)
-            draws[:, self.depth :] = layout.forced(frames.unused_code)
-            for branch in branches:
-                branch[:, self.depth :] = frames.unused_code
-        return Request(branches[0], self.controls, draws, self.depth, self.stop_ids, self.serving, *branches[1:])
+        self.rule.force(draws, self.min_steps, self.depth)
+        return Request(
+            rows=self.rule.truncated(rows, self.depth),
+            controls=self.controls,
+            draws=draws,
+            depth=self.depth,
+            stop_ids=self.stop_ids,
+            variants=self.serving,
+            neutral=None if neutral is None else self.rule.truncated(neutral, self.depth),
+            stop_channels=min(self.rule.stop_channels, self.depth),
+            min_steps=self.min_steps,
+            tape=tape,
+        )
 
 
 def _by_name(names: Sequence[str], rows: list[list[float]]) -> dict[str, tuple[float, ...]]:
@@ -174,7 +204,6 @@ def _code_controls(values: SamplingValues, used: int, total: int) -> list[list[f
     return [list(row) for row in zip(*columns, strict=True)]
 
 
-def _controls(decoder: Decoder, rows: list[list[float]], guidance: float) -> list[list[float]]:
-    """Each channel's whole row of controls. Channel 0 is not guided: the conditional branch decides when to stop."""
-    scales = [1.0] + [guidance] * (len(rows) - 1)
+def _controls(decoder: Decoder, rows: list[list[float]], scales: list[float]) -> list[list[float]]:
+    """Each channel's whole row of controls, from its sampling settings and its guidance scale."""
     return [[*row, channel.limit, 0, scale] for row, channel, scale in zip(rows, decoder.channels, scales, strict=True)]

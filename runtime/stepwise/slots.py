@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...artifacts import controls as layout
 from ...artifacts.manifest import Decoder
+from .rule import StepRule
 
 
 @dataclass(frozen=True)
@@ -17,18 +18,25 @@ class Request:
     controls: Tensor  # float32 [channels, COLUMNS]
     draws: Tensor  # float32 [most steps, channels]
     depth: int  # channels that matter; the draws of the rest are forced to the unused code
-    stop_ids: frozenset[int]  # of channel 0
+    stop_ids: frozenset[int]
     variants: frozenset[int]  # the bundle's sampling variants that give what it asks for
     neutral: Tensor | None = None  # the prompt rows of guidance's second branch
+    stop_channels: int = 1  # each of so many first channels must draw a stop id
+    min_steps: int = 0  # before which nothing ends it
+    tape: Tensor | None = None  # int64 [steps, taped columns]
 
     @property
     def branches(self) -> list[Tensor]:
         """The prompts that each take a slot and a row of the batch."""
         return [self.rows] if self.neutral is None else [self.rows, self.neutral]
 
+    def stops(self, step: int, codes: list[int]) -> bool:
+        """Whether these draws end the run."""
+        return step >= self.min_steps and self.stop_ids.issuperset(codes[: self.stop_channels])
+
     def forcing(self, codes: Tensor) -> "Request":
         """Teacher forcing: this request, drawing `codes` [steps, channels] whatever its logits say."""
-        return replace(self, draws=layout.forced(codes).float())
+        return replace(self, draws=layout.forced(codes).float(), min_steps=0)
 
 
 class Slots:
@@ -39,6 +47,7 @@ class Slots:
         context = decoder.context
         columns = layout.COLUMNS + decoder.ranks
         self._decoder = decoder
+        self.rule = StepRule(decoder)
         self.rows = torch.zeros((count, len(decoder.columns)), dtype=torch.int64, device=device)
         self.positions = torch.zeros(count, dtype=torch.int64, device=device)
         self.controls = torch.zeros((channels, count, columns), dtype=torch.float32, device=device)
@@ -46,6 +55,8 @@ class Slots:
         self.seen = torch.zeros((channels, count, decoder.seen_width), dtype=torch.uint8, device=device)
         self.output = torch.zeros((count, context, channels), dtype=torch.int64, device=device)
         self.hidden = torch.zeros((count, decoder.width), dtype=torch.float32, device=device)  # with no backbone
+        self._tape = torch.zeros((count, context, len(self.rule.taped)), dtype=torch.int64, device=device)
+        self._first_stop = torch.zeros(count, dtype=torch.int64, device=device)  # the position from which it may stop
         self._channels = torch.arange(channels).to(device)
         self._generated = torch.tensor(layout.GENERATED, dtype=torch.uint8, device=device)
 
@@ -58,25 +69,32 @@ class Slots:
         self.draws[slot, start : start + len(request.draws)].copy_(request.draws)
         seen = torch.zeros(self.seen[:, slot].shape, dtype=torch.uint8)
         if self._decoder.penalise_prompt:
-            first = 1 if self._decoder.frames else 0  # the decision has no history
-            seen[first:].scatter_(1, request.rows.T[first:], layout.IN_PROMPT)
+            self.rule.mark_prompt(seen, request.rows)
         self.seen[:, slot].copy_(seen)
+        if self.rule.masks_stop:
+            self._first_stop[slot].fill_(start + request.min_steps)
+        if self.rule.taped:
+            tape = torch.tensor(list(self.rule.taped.values())).repeat(len(request.draws), 1)
+            if request.tape is not None:
+                tape[: len(request.tape)] = request.tape[: len(tape)]
+            self._tape[slot, start : start + len(tape)].copy_(tape)
 
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A batch's rows [batch, columns], positions [batch] and controls [channels, batch, COLUMNS]."""
         positions = self.positions.index_select(0, slots)
         controls = self.controls.index_select(1, slots)
         controls[:, :, layout.DRAW] = self.draws[slots, positions].T
+        if self.rule.masks_stop:  # it is the last valid id
+            controls[0, :, layout.LIMIT] -= (positions < self._first_stop.index_select(0, slots)).float()
         return self.rows.index_select(0, slots), positions, controls
 
     def record(self, slots: Tensor, positions: Tensor, codes: Tensor) -> None:
-        """Keep a step's `codes` [batch, channels], and make them the next row. Uses up `positions` and `codes`.
+        """Keep a step's `codes` [batch, channels], and make the next row. Overwrites `positions` and `codes`.
 
         A failed draw's -1 indexes the end of whatever it meets, which is harmless: its request ends at the next poll.
         """
         self.output.index_put_((slots, positions), codes)
         self.seen.index_put_((self._channels, slots[:, None], codes), self._generated)
+        tape = self._tape[slots, positions] if self.rule.taped else None
         self.positions.index_put_((slots,), positions.add_(1))
-        if self._decoder.frames is not None:
-            codes[:, 0].fill_(self._decoder.frames.slot_id)
-        self.rows.index_put_((slots,), codes)
+        self.rows.index_put_((slots,), self.rule.next_rows(codes, tape))

@@ -33,7 +33,7 @@ class Step:
         self._seated = [(0, 0, 0)] * size
         self._backbone = executor.routine("backbone", state, size) if backbone else None
         self._span = torch.empty(max(decoder.context, len(decoder.channels)), dtype=torch.uint8, device=device)
-        self._unused = torch.full_like(self.batch, decoder.frames.unused_code if decoder.frames else 0)
+        self._unused = torch.full_like(self.batch, slots.rule.unused_code)
         self._channels = [
             partial(
                 executor.routine(channel.routine, state, size, pins),

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from support import NANO, TEXT, edit_tensors, edited_bundle, omnivoice
-from support.voice import SENTENCES, VOICE, clip, voice_bundle  # noqa: F401
+from support.voice import SENTENCES, VOICE, clip
 
 import framekiln
 from framekiln.aot.evaluation import divergence
@@ -101,7 +101,7 @@ def sentences(tmp_path):
     return path
 
 
-def test_the_voice_is_understood_and_passes_against_itself(run, voice_bundle, sentences, tmp_path):  # noqa: F811
+def test_the_voice_is_understood_and_passes_against_itself(run, voice_bundle, sentences, tmp_path):
     options = ["--texts", sentences, "--asr", whisper_or_skip("openai/whisper-base"), "--report", tmp_path, "--json"]
     found = json.loads(run("eval", voice_bundle, "--baseline", voice_bundle, "--baseline-seed", 1000, *options).out)
     assert found["word_error_rate"] <= 0.18
@@ -112,7 +112,7 @@ def test_the_voice_is_understood_and_passes_against_itself(run, voice_bundle, se
     assert (tmp_path / "index.html").read_text(encoding="utf-8").count("<audio") == 20
 
 
-def test_damaged_weights_fail_in_the_plugin(pytester, voice_bundle, sentences, tmp_path):  # noqa: F811
+def test_damaged_weights_fail_in_the_plugin(pytester, voice_bundle, sentences, tmp_path):
     def damage(weights):
         for layer in (1, 2, 3):
             weights[f"backbone.{layer}.out"].zero_()

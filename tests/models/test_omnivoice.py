@@ -9,7 +9,7 @@ from support import assert_within, engine_of, job_of, name_of
 from support.omnivoice import CASES, CHECKPOINT, DATA, GREEDY, LONG, OPTIONS, eager, rows_settings, text_settings
 
 import framekiln
-from framekiln.artifacts.masking import STEP, Controls
+from framekiln.artifacts.controls import STEP, Controls
 from framekiln.runtime.families.omnivoice import finishing
 from framekiln.runtime.masked.engine import MaskedEngine, Run
 

@@ -14,7 +14,6 @@ from support.voice import (
     clip,
     median_pitch,
     reference_mimi,
-    voice_bundle,  # noqa: F401
 )
 
 import framekiln
@@ -35,7 +34,7 @@ LONG_CODES = torch.cat([VOICE_DATA[f"{case['name']}.codes"] for case in VOICE_CA
     params=[("cpu", None), ("cpu", "onnx"), pytest.param(("cuda", None), marks=pytest.mark.gpu)],
     ids=["cpu", "onnx", "cuda"],
 )
-def bundle(request, built, voice_bundle):  # noqa: F811
+def bundle(request, built, voice_bundle):
     device, backend = request.param
     return build_voice(built, device, backend=backend)
 

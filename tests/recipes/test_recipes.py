@@ -15,23 +15,6 @@ from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 
 
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    """Put a module and its entry points on the path, as pip would."""
-
-    def install(module, source, points):
-        about = tmp_path / "site" / f"{module}-1.0.dist-info"
-        about.mkdir(parents=True)
-        (about.parent / f"{module}.py").write_text(source)
-        (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
-        lines = [f"[{group}]\n{name} = {value}\n" for group, own in points.items() for name, value in own.items()]
-        (about / "entry_points.txt").write_text("".join(lines))
-        monkeypatch.syspath_prepend(about.parent)
-        sys.modules.pop(module, None)
-
-    return install
-
-
 def test_the_documented_recipe(install, tmp_path):
     checkpoint, lines = write_checkpoint(tmp_path / "phi3", "phi3", pad_token_id=None), []
     with pytest.raises(framekiln.Error, match="Unknown model type 'phi3'"):
@@ -45,6 +28,7 @@ def test_the_documented_recipe(install, tmp_path):
     assert model.generate(QUESTIONS[0], max_tokens=32, stop_ids=[]).tokens.tolist() == wanted
 
 
+@pytest.mark.compiles
 def test_a_recipe_brings_a_program_named_like_a_built_in(install, tmp_path):
     source = re.findall(r"```python\n(.*?)```", (DOCS / "recipes.md").read_text(), re.DOTALL)[1]
     source = source.replace("PostNormBlock", "StepBlock")

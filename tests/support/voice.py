@@ -25,11 +25,6 @@ def build_voice(built, device, **options):
         pytest.skip(f"needs the Hugging Face hub: {error}")
 
 
-@pytest.fixture(scope="session")
-def voice_bundle(built):
-    return build_voice(built, "cpu")
-
-
 @cache
 def reference_mimi():
     import transformers
