@@ -45,11 +45,11 @@ def read_kiln_file(path: Location) -> list[Order]:
         with Path(path).open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST)
         if len(text) == _LARGEST:
-            raise Error(f"{path} is too long for a recipe file. Check the path.")
+            raise Error(f"{path} is too long for a kiln file. Check the path.")
         document = tomllib.loads(text)
     except OSError as error:
         raise Error(
-            f"Cannot read {path}: {error.strerror}. Write that recipe file, or run `framekiln build MODEL -o BUNDLE`."
+            f"Cannot read {path}: {error.strerror}. Write that kiln file, or run `framekiln build MODEL -o BUNDLE`."
         ) from error
     except UnicodeDecodeError as error:
         raise Error(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

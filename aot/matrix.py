@@ -29,7 +29,7 @@ class Planned:
 
 
 def build_all(file: Location = "kiln.toml", *, jobs: int | None = None, progress: Progress | None = None) -> list[Path]:
-    """Build every bundle that a recipe file lists, and return their paths.
+    """Build every bundle that a kiln file lists, and return their paths.
 
     Nothing is written unless the file and every config are sound. After that, a failure keeps the bundles before it.
     """

@@ -22,9 +22,7 @@ _OUTPUT = typer.Option("--output", "-o", metavar="BUNDLE", help="The folder to w
 def build(
     model: Annotated[
         str,
-        typer.Argument(
-            metavar="[MODEL]", help="A hub id, a checkpoint's folder, a bundle to add to, or a recipe file."
-        ),
+        typer.Argument(metavar="[MODEL]", help="A hub id, a checkpoint's folder, a bundle to add to, or a kiln file."),
     ] = "kiln.toml",
     output: Annotated[Path | None, _OUTPUT] = None,
     codec: Annotated[str | None, typer.Option(help="A hub id, a folder or `none`. Default: the model's own.")] = None,
@@ -78,9 +76,7 @@ def build(
     from_file = model.lower().endswith(".toml") and not user_path(model).is_dir()
     given = [name for name, value in (options | {"output": output}).items() if value is not None]
     if from_file and given:
-        raise Error(
-            f"--{given[0].replace('_', '-')} goes with a MODEL. Name one, or set it in the recipe file {model}."
-        )
+        raise Error(f"--{given[0].replace('_', '-')} goes with a MODEL. Name one, or set it in the kiln file {model}.")
     if not from_file and output is None:
         raise Error(f"Say where to write the bundle: framekiln build {shlex.quote(model)} -o BUNDLE")
 
@@ -143,7 +139,7 @@ def _print_plan(planned: list["Planned"]) -> None:
 def _sampling(texts: list[str]) -> list[dict[str, float]]:
     pins = dict(_pin(text) for text in texts if text != "none")
     if len(pins) < len(set(texts) - {"none"}):
-        raise Error("--pin names one setting twice. For several variants, list presets in a recipe file.")
+        raise Error("--pin names one setting twice. For several variants, list presets in a kiln file.")
     return [pins, {}] if "none" in texts else [pins]
 
 

@@ -8,7 +8,7 @@ from ..artifacts.errors import Error, HubError
 from ..recipes.released import MIMI, NANO, SMOLLM2
 from .main import app
 
-_SENTENCE = "Hello! This voice was compiled ahead of time."
+SENTENCE = "Hello! This voice was compiled ahead of time."
 _ABOUT_THE_VOICE = (
     "That is kiln-voice, a test model of 15 million parameters in MOSS-TTS-Nano's layout, trained on synthetic "
     "English. It slips on about one word in ten and reads no digits. It shows that the tool works, and is not a voice "
@@ -37,14 +37,12 @@ def _built(model: object, bundle: Path, *options: object) -> bool:
 
 def demo(fixtures: Path, out: Path) -> None:
     if _built(NANO, out / "nano"):
-        _run("speak", out / "nano", _SENTENCE, "-o", out / "hello.wav")
+        _run("speak", out / "nano", SENTENCE, "-o", out / "hello.wav")
         return
     print(f"\nThe hub cannot supply MOSS-TTS-Nano here. Building kiln-voice with {MIMI} instead.", flush=True)
     voice = fixtures / "kiln-voice"
     if _built(voice / "checkpoint", out / "kiln-voice"):
-        _run(
-            "speak", out / "kiln-voice", _SENTENCE, "-o", out / "hello.wav", "--voice", voice / "high.wav", "--seed", 0
-        )
+        _run("speak", out / "kiln-voice", SENTENCE, "-o", out / "hello.wav", "--voice", voice / "high.wav", "--seed", 0)
         print(f"\n{_ABOUT_THE_VOICE}")
         return
     print(f"\nThe hub cannot supply Mimi. Building the text model {SMOLLM2} instead.", flush=True)
@@ -54,7 +52,7 @@ def demo(fixtures: Path, out: Path) -> None:
     print("\nThe hub cannot supply that either. Building the tiny test checkpoint instead.", flush=True)
     codec = fixtures / "moss-audio-tokenizer-nano" / "checkpoint"
     _built(fixtures / "moss-tts-nano" / "checkpoint", out / "tiny", "--codec", codec, "--context", 256)
-    _run("speak", out / "tiny", _SENTENCE, "-o", out / "noise.wav", "--seed", 0, "--min-frames", 12)
+    _run("speak", out / "tiny", SENTENCE, "-o", out / "noise.wav", "--seed", 0, "--min-frames", 12)
     print("\nThe test checkpoint's weights are random, so that file holds noise, not speech.")
 
 

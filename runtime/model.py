@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, cast, overload
+from typing import cast, overload
 
 import torch
 from torch import Tensor
@@ -120,11 +120,13 @@ class Model:
 
     @overload
     def speak(
-        self, text: str, voice: Voices = None, transcript: str | None = None, *, n: int, **settings: Any
+        self, text: str, voice: Voices = None, transcript: str | None = None, *, n: int, **settings: object
     ) -> list[Audio]: ...
     @overload
-    def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any) -> Audio: ...
-    def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: Any) -> object:
+    def speak(
+        self, text: str, voice: Voices = None, transcript: str | None = None, *, n: None = None, **settings: object
+    ) -> Audio: ...
+    def speak(self, text: str, voice: Voices = None, transcript: str | None = None, **settings: object) -> object:
         """Speak in the voice of a clip, a `Voice` or its saved file. With a transcript, the clip is continued.
 
         With `n`, returns a list of that many candidates.
@@ -133,8 +135,12 @@ class Model:
             return handle.result()
 
     def stream(
-        self, text: str | Tensor | Iterable[str], voice: Voices = None, transcript: str | None = None, **settings: Any
-    ) -> Generator[Any, None, None]:
+        self,
+        text: str | Tensor | Iterable[str],
+        voice: Voices = None,
+        transcript: str | None = None,
+        **settings: object,
+    ) -> Generator[Piece, None, None]:
         """The `Audio` that `speak` gives, or a text model's answer, piece by piece. Closing the stream cancels it.
 
         Speech's `text` may itself arrive piece by piece, and is then spoken a sentence at a time.
@@ -159,10 +165,10 @@ class Model:
         return list(requests[0].job.texts)
 
     @overload
-    def generate(self, prompt: str | Tensor, *, n: int, **settings: Any) -> list[Output]: ...
+    def generate(self, prompt: str | Tensor, *, n: int, **settings: object) -> list[Output]: ...
     @overload
-    def generate(self, prompt: str | Tensor, **settings: Any) -> Output: ...
-    def generate(self, prompt: str | Tensor, **settings: Any) -> object:
+    def generate(self, prompt: str | Tensor, *, n: None = None, **settings: object) -> Output: ...
+    def generate(self, prompt: str | Tensor, **settings: object) -> object:
         """Codes or tokens for a text, or for an int64 tensor of prompt rows. With `n`, a list of candidates."""
         with self._prepare(prompt, settings)() as handle:
             return handle.result()
@@ -179,7 +185,7 @@ class Model:
 
     def as_completed(
         self, prompts: Iterable[Item], *, audio: bool = False, **settings: object
-    ) -> Generator[tuple[int, Any], None, None]:
+    ) -> Generator[tuple[int, Result | list[Result] | Error], None, None]:
         """`generate`, or with `audio` `speak`, for any number of prompts: (index, result) as each one ends.
 
         Items are as for `generate_many`, and are read only as slots come free. A bad one's result is its `Error`.

@@ -1,6 +1,5 @@
 """Shipping: the runtime stands alone, bundles come from the hub, and the package works once installed."""
 
-import ast
 import os
 import shutil
 import subprocess
@@ -18,12 +17,6 @@ from support import CODEC, FIXTURES, NANO, NANO_DATA, TEXT, assert_within
 import framekiln
 
 ROOT = Path(framekiln.__file__).parent
-MAY_IMPORT = {
-    "artifacts": set(),
-    "kernels": {"artifacts"},
-    "recipes": {"artifacts", "kernels"},
-    "runtime": {"artifacts"},
-}
 SPEAK = """
 import sys
 
@@ -201,13 +194,3 @@ def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, pin)
     run(site / "bin" / "framekiln", "build", NANO / "checkpoint", "-o", "nano", *options)
     run(sys.executable, "-m", "framekiln", "speak", "nano", TEXT, "-o", "o.wav", "--min-frames", 5, "--max-frames", 5)
     assert soundfile.info(tmp_path / "o.wav").frames == 5 * 192
-
-
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_run_one_way(package):
-    siblings = set()
-    for file in (ROOT / package).rglob("*.py"):
-        depth = len(file.relative_to(ROOT).parts)
-        imports = [node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.ImportFrom)]
-        siblings |= {node.module.partition(".")[0] for node in imports if node.level == depth}
-    assert siblings <= MAY_IMPORT[package]

@@ -28,6 +28,8 @@ import framekiln
 from framekiln.aot.kiln_file import read_kiln_file
 from framekiln.aot.matching import read_like
 from framekiln.artifacts.bundle import Bundle
+from framekiln.recipes.draft import Options
+from framekiln.recipes.families import prepare
 
 COMMIT = "f43111e54d2166fe032b55abc430dbe9d4984c9b"
 RELEASED = FIXTURES / "release-0.1.0"
@@ -126,12 +128,12 @@ def test_a_stored_plan_fits_todays_recipe(tmp_path, name, checkpoint, codec):
         ("text", ["SmolLM2-135M-Instruct", "Qwen3-1.7B"]),
     ],
 )
-def test_the_recipe_files_of_the_manual_are_read(name, outputs):
+def test_the_kiln_files_of_the_manual_are_read(name, outputs):
     assert [order.output.name for order in read_kiln_file(RELEASED / "examples" / f"{name}.toml")] == outputs
 
 
 @pytest.mark.compiles
-def test_a_recipe_file_builds(nano_options, tmp_path):
+def test_a_kiln_file_builds(nano_options, tmp_path):
     """It shares its programs with the other ONNX builds of Nano."""
     for fixture in (NANO, CODEC):
         (tmp_path / fixture.name).symlink_to(fixture.resolve())
@@ -200,3 +202,16 @@ def test_an_inductor_bundle_runs_verifies_and_rebinds(plugin, phi3, tmp_path):
     rebound = framekiln.rebind(bundle, tuned, tmp_path / "rebound")
     assert_generates_as_upstream(rebound, tuned)
     assert_verifies(rebound)
+
+
+def test_a_speech_recipe_written_after_the_released_example_gives_the_same_plan(install, nano_options, tmp_path):
+    """The released manual pointed to moss_nano.py as the example to copy."""
+    source = (released_source(tmp_path) / "framekiln" / "recipes" / "moss_nano.py").read_text()
+    source = source.replace("from ..", "from framekiln.").replace("from . ", "from framekiln.recipes ")
+    options = Options(context=256, codec=str(nano_options["codec"]))
+    built_in = prepare(str(NANO / "checkpoint"), options)
+    points = {"framekiln.recipes": {"moss_tts_nano": "copied_nano:recipe"}}
+    install("copied_nano", source.replace("from .", "from framekiln.recipes."), points)
+    copied = prepare(str(NANO / "checkpoint"), options)
+    assert "copied_nano" in sys.modules
+    assert copied.plan == built_in.plan

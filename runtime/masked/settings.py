@@ -5,7 +5,6 @@ import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
@@ -53,7 +52,7 @@ class MaskedSettings:
     chunking: tuple[float, float]  # in frames: beyond what length a text is cut, and to what length
     denoise: bool
     postprocess: bool
-    given: Mapping[str, Any]  # without the defaults
+    given: Mapping[str, object]  # without the defaults
 
     @classmethod
     def check(cls, plan: Plan, settings: Mapping[str, object]) -> "MaskedSettings":

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...artifacts.errors import Error, UnknownError, check_count
 from ..audio import Audio
@@ -20,7 +19,6 @@ from .requests import RefusalError, SpeechRequest, not_taken, read_data_url
 from .voices import Voices
 
 _RETRY = 1.0  # seconds between trials after a failure
-_TRIAL: dict[str, Any] = {"text": "Hello.", "min_frames": 1, "max_frames": 1}
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Limits:
 
 class Service:
     def __init__(self, model: Model, limits: Limits, voices: Path | None = None) -> None:
-        model.speak(**_TRIAL)  # warms up, and refuses a bundle that cannot speak
+        _speak_a_frame(model)  # warms up, and refuses a bundle that cannot speak
         self.model = model
         self.limits = limits
         self.voices = Voices(model, voices)
@@ -109,9 +107,13 @@ class Service:
         """A server that is not ready gets no requests to prove itself on, so it makes its own."""
         while not self._closed.wait(_RETRY):
             try:
-                self.model.speak(**_TRIAL)
+                _speak_a_frame(self.model)
             except Exception:
                 logging.getLogger("framekiln").exception("A trial request failed")
             else:
                 self.failure = None
                 return
+
+
+def _speak_a_frame(model: Model) -> None:
+    model.speak("Hello.", min_frames=1, max_frames=1)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...artifacts.bundle import Bundle
-from ...artifacts.errors import Error, check_count, unknown
+from ...artifacts.errors import Error, unknown
 from ...artifacts.manifest import Codec, Decoder, Prompt
 from ..audio import Clip, read_clip
 from ..codecs.protocol import AudioCodec
@@ -19,7 +19,7 @@ from ..scheduling.jobs import Branches
 from ..scheduling.protocols import Sink
 from ..scheduling.requests import ScheduledRequest
 from ..scheduling.sinks import AudioSink, CodesSink
-from ..settings.kinds import TokenValues
+from ..settings.kinds import FrameValues, TokenValues
 from ..text.checks import check_text, normalised
 from ..text.chunking import after_transcript, is_speakable, pause_after, split_text, whole_sentences
 from ..text.tokenizer import open_tokenizer
@@ -29,7 +29,6 @@ from .jobs import ChunkPrompt, StepwiseJob, TextSink
 from .settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
 
 PLAIN = "Speak in a plain, neutral voice."  # the neutral branch's instruction, unless the caller gives another
-_MOST_CANDIDATES = 1024
 _SPARE_FRAMES = 125  # 10 s
 _FRAMES_A_TOKEN = 12  # about a second
 
@@ -72,7 +71,6 @@ class Intake:
     def jobs(self, prompt: object, given: Mapping[str, object], encode: Encode) -> list[StepwiseJob]:
         """One job for each of the `n` candidates."""
         settings = Settings.check(self._plan, given, (*self._valid, *self._builder.settings), self._variants)
-        count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
         if not isinstance(prompt, str):
             job = self._rows_job(prompt, settings, given)
         elif isinstance(self._builder, ChatPrompts):
@@ -87,7 +85,7 @@ class Intake:
         for branches in job.prompts:
             for rows in branches:
                 check_length(settings, rows)
-        return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
+        return [replace(job, candidate=candidate, runs=[]) for candidate in range(settings.values.n)]
 
     def _sink(self, job: StepwiseJob, codec: AudioCodec | None, streamed: bool) -> Sink:
         if self._plan.decoder.frames is None:
@@ -119,13 +117,14 @@ class Intake:
         """All chunks have the same voice; if none is given, the first chunk is the others' reference."""
         if not is_speakable(text):
             raise Error("The text has nothing to say. Give at least one letter or digit.")
-        given = settings.given
+        values = settings.values
+        assert isinstance(values, FrameValues)
         used = settings.n_vq
-        chunks = split_text(text, lambda piece: len(self.tokenizer.encode(piece)), given["max_text_tokens"])
-        fields = read_fields(given)
+        chunks = split_text(text, lambda piece: len(self.tokenizer.encode(piece)), values.max_text_tokens)
+        fields = read_fields(settings.given)
         if len(chunks) > 1 and "frames" in fields:
             raise Error("A duration cannot be shared out among chunks of text. Set max_text_tokens to 0.")
-        voices = resolve_voices(given.get("voice"), given.get("transcript"), encode)
+        voices = resolve_voices(values.voice, values.transcript, encode)
         for voice in voices:
             voice.check(self._plan.codec, used, settings.rule.code_ids - 1)
         codes = [voice.codes[:, :used].cpu() for voice in voices]

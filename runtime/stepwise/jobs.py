@@ -10,6 +10,7 @@ from torch import Tensor
 from ..outputs import Output, Piece, TextPiece
 from ..scheduling.jobs import Branches, Job, Rank
 from ..scheduling.protocols import Sink
+from ..settings.kinds import TokenValues
 from ..text.chunking import pause_after
 from ..text.tokenizer import Tokenizer
 from ..voice import Voice
@@ -33,9 +34,10 @@ class StepwiseJob(Job[Run]):
 
     @property
     def rank(self) -> Rank | None:
-        if self.settings.decoder.frames:
+        values = self.settings.values
+        if not isinstance(values, TokenValues):
             return None
-        return Rank(self.settings.max_steps, int(self.settings.given.get("attempt_id", 0)) + self.candidate)
+        return Rank(self.settings.max_steps, (values.attempt_id or 0) + self.candidate)
 
     @property
     def last_pause(self) -> float:

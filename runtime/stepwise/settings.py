@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -45,7 +44,7 @@ class Settings:
     decoder: Decoder
     rule: StepRule
     values: TokenValues | FrameValues
-    given: Mapping[str, Any]  # what `values` was read from, with the prompt fields
+    given: Mapping[str, object]  # what `values` was read from, with the prompt fields
     variants: Variants
     serving: frozenset[int]  # indices into `variants.sampling`
     seed: int
@@ -114,7 +113,6 @@ class Settings:
         rule = StepRule(decoder)
         given = {**layout.NEUTRAL, **_NEUTRAL_STOP, **plan.defaults, **chosen}
         values = read(FrameValues, given)
-        given["max_text_tokens"] = values.max_text_tokens  # as an int, whatever it came as
         codebooks = rule.codebooks
         n_vq = check_count("n_vq", values.n_vq or codebooks, 1, codebooks)
         if n_vq < codebooks and not rule.truncates:

@@ -4,15 +4,19 @@ import json
 import sys
 
 import pytest
+import soundfile
 import torch
-from support import NANO, TEXT, edit_tensors, edited_bundle, omnivoice
-from support.voice import SENTENCES, VOICE, clip
+from support import FIXTURES, NANO, TEXT, edit_tensors, edited_bundle, omnivoice
+from support.voice import SENTENCES, VOICE, clip, median_pitch
 
 import framekiln
 from framekiln.aot.evaluation import divergence
 from framekiln.aot.evaluation.evaluate import open_whisper
 from framekiln.aot.evaluation.speaking import record, speak_all
 from framekiln.artifacts.bundle import Bundle
+from framekiln.artifacts.errors import HubError
+from framekiln.artifacts.hub import Repository
+from framekiln.cli import demo
 
 QUICK_ASR = "openai/whisper-tiny"
 
@@ -92,6 +96,43 @@ def test_whisper_hears_past_thirty_seconds_and_in_stereo():
     whisper = open_whisper(whisper_or_skip(QUICK_ASR))
     heard = whisper.transcribe(framekiln.Audio(waveform, 24000), words * 2)
     assert whisper.normaliser.words(heard)[-2:] == whisper.normaliser.words(words)[-2:]
+
+
+@pytest.fixture(scope="module")
+def word_error_rate():
+    whisper = open_whisper(whisper_or_skip("openai/whisper-base"))
+
+    def measure(audio, text):
+        edits = whisper.normaliser.edits(text, whisper.transcribe(audio, text))
+        return edits.word_errors / edits.words
+
+    return measure
+
+
+def test_a_paragraph_keeps_its_words_and_its_speaker(voice_bundle, word_error_rate):
+    model = framekiln.load(voice_bundle)
+    paragraph = " ".join(SENTENCES[:5])
+    assert len(model.spoken_text(paragraph)) >= 4
+    audio = model.speak(paragraph, seed=0)
+    assert word_error_rate(audio, paragraph) <= 0.18
+    pitches = [median_pitch(framekiln.Audio(part, 24000)) for part in audio.waveform.chunk(5, dim=1)]
+    assert max(pitches) < 150 or min(pitches) > 165  # the two speakers are about an octave apart
+
+
+def test_the_demo_says_its_sentence(voice_bundle, word_error_rate, tmp_path, monkeypatch, capsys):
+    download = Repository.download
+
+    def without_moss(repository, file):
+        if "MOSS" in repository.name:
+            raise HubError(f"No {file}.")
+        return download(repository, file)
+
+    monkeypatch.setattr(Repository, "download", without_moss)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    demo.demo(FIXTURES, tmp_path)
+    assert "not a voice to ship" in capsys.readouterr().out
+    samples, rate = soundfile.read(tmp_path / "hello.wav", dtype="float32")
+    assert word_error_rate(framekiln.Audio(torch.from_numpy(samples)[None], rate), demo.SENTENCE) <= 0.18
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Recipe files, and dry runs."""
+"""Kiln files, and dry runs."""
 
 import json
 import shutil
@@ -134,7 +134,7 @@ def test_the_manual_s_example(tmp_path):
 
 @pytest.fixture
 def project(cpu_bundle, text_bundle, text_checkpoint, tmp_path):
-    """A recipe file whose programs are all in the store, beside its models."""
+    """A kiln file whose programs are all in the store, beside its models."""
     folder = tmp_path / "mein Projekt ü"
     for source, name in ((NANO / "checkpoint", "nano"), (CODEC / "checkpoint", "codec"), (text_checkpoint, "qwen3")):
         shutil.copytree(source, folder / name)

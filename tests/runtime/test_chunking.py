@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import NANO, NANO_CASES
 
-from framekiln.runtime.text.chunking import is_speakable, pause_after, split_text
+from framekiln.runtime.text.chunking import after_transcript, is_speakable, pause_after, split_text
 
 TOKENIZER = sentencepiece.SentencePieceProcessor(model_file=str(NANO / "checkpoint" / "tokenizer.model"))
 CUTS_A_DECIMAL = [case for case in NANO_CASES["chunking"] if "3.5" in case["text"]]
@@ -59,3 +59,18 @@ def test_work_grows_with_the_length_and_no_faster():
         return sum(seen)
 
     assert characters_counted(10_000) < 12 * characters_counted(1_000)
+
+
+@pytest.mark.parametrize(
+    ("transcript", "text", "joined"),
+    [
+        ("The ships sail.", "We hear rain.", "The ships sail. We hear rain."),
+        ("The ships sail. ", "We hear rain.", "The ships sail. We hear rain."),
+        ("Корабли плывут", "Идёт дождь.", "Корабли плывут Идёт дождь."),
+        ("배가 떠난다.", "비가 온다.", "배가 떠난다. 비가 온다."),
+        ("船开了。", "下雨了。", "船开了。下雨了。"),
+        ("", "We hear rain.", "We hear rain."),
+    ],
+)
+def test_a_transcript_and_its_text_are_apart_where_the_script_has_spaces(transcript, text, joined):
+    assert after_transcript(transcript, text) == joined

@@ -29,7 +29,6 @@ from .style import description, language_id
 from .text import around_tags, combine, sentences, split, with_end_mark
 
 BUILDER = "omnivoice"
-_MOST_CANDIDATES = 1024
 _SHORTEST_FORCED = 16  # characters: a text is not cut finer than this to make it fit
 
 
@@ -85,7 +84,6 @@ class OmniVoiceIntake:
     ) -> list[OmniVoiceJob]:
         """One job for each of the `n` candidates."""
         settings = MaskedSettings.check(self._plan, given)
-        count = check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
         if isinstance(prompt, str):
             text = normalised(prompt, given.get("normalize"))
             if not is_speakable(text):
@@ -93,26 +91,22 @@ class OmniVoiceIntake:
             job = self._text_job(text, self._script(settings, text, encode), settings, by_sentence)
         else:
             job = self._rows_job(prompt, settings)
-        return [replace(job, candidate=candidate, runs=[]) for candidate in range(count)]
+        return [replace(job, candidate=candidate, runs=[]) for candidate in range(settings.values.n)]
 
     def check(self, given: Mapping[str, object], encode: Encode) -> int:
         """Refuse what no text could be spoken with. A duration may suit a longer text, so it is left out."""
         settings = MaskedSettings.check(self._plan, given)
-        check_count("n", settings.given.get("n", 1), 1, _MOST_CANDIDATES)
         script = self._script(settings, "A", encode)
         return self._text_job("A", script, replace(settings, frames=None), by_sentence=False).width
 
     def _script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
-        given = settings.given
-        if "text_rows" in given:
+        values = settings.values
+        if values.text_rows is not None:
             raise Error("text_rows applies to prompt rows, and this prompt is text. Leave it out.")
-        odd = [name for name in ("language", "instruction") if not isinstance(given.get(name, ""), str)]
-        if odd:
-            raise Error(f"{odd[0]} must be text, not {given[odd[0]]!r}.")
-        style = language_id(given.get("language")), description(given.get("instruction"), text)
-        if isinstance(given.get("voice"), list) and len(given["voice"]) > 1:
+        style = language_id(values.language), description(values.instruction, text)
+        if isinstance(values.voice, list) and len(values.voice) > 1:
             raise Error("OmniVoice takes one voice. Give a single clip.")
-        for voice in resolve_voices(given.get("voice"), given.get("transcript"), encode):
+        for voice in resolve_voices(values.voice, values.transcript, encode):
             codebooks = len(self._decoder.columns) - 1
             voice.check(self._plan.codec, codebooks, self._mask)
             if voice.codes.shape[1] > codebooks:  # all that tells, where the voice or the bundle names no codec
