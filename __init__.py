@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .artifacts.errors import Error
     from .runtime.audio import Audio
     from .runtime.model import Model, load
-    from .runtime.outputs import Output
+    from .runtime.outputs import Output, TextPiece
     from .runtime.scheduling.handle import Handle
     from .runtime.stepwise.frame_sampler import FrameSampler
     from .runtime.voice import Voice
@@ -29,6 +29,7 @@ __all__ = [
     "Handle",
     "Model",
     "Output",
+    "TextPiece",
     "Voice",
     "bench",
     "bench_concurrency",
@@ -50,6 +51,7 @@ _MODULES = {
     "Handle": "runtime.scheduling.handle",
     "Model": "runtime.model",
     "Output": "runtime.outputs",
+    "TextPiece": "runtime.outputs",
     "Voice": "runtime.voice",
     "bench": "aot.bench.run",
     "bench_concurrency": "aot.bench.concurrency",

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -17,7 +17,7 @@ from .shared import AsJson, BundlePath, Device, LowMemory, Slots, load_model, no
 
 if TYPE_CHECKING:
     from ..runtime.audio import Audio
-    from ..runtime.model import Output
+    from ..runtime.outputs import Output, TextPiece
 
 Source = Annotated[
     Path | None, typer.Option("--input", "-i", help="A file with a request on each line, as text or JSON. Resumes.")
@@ -68,7 +68,7 @@ def speak(
     for chunk in model.spoken_text(words, **settings) if show_text else ():
         note(chunk)
     if piped:
-        _pipe(model.stream(words, **settings))
+        _pipe(cast("Iterable[Audio]", model.stream(words, **settings)))
         return
     spoken = model.speak(words, **settings)
     for audio in spoken if isinstance(spoken, list) else [spoken]:
@@ -117,7 +117,7 @@ def generate(
         generate_file(model, source, words, output, settings)
         return
     if model.manifest.plan.decoder.frames is None and single and not as_json:
-        for piece in model.stream(words, **settings):
+        for piece in cast("Iterable[TextPiece]", model.stream(words, **settings)):
             if not _write_text(f"{piece.text}\n" if piece.finish_reason else piece.text):
                 break
             _warn_if_cut(piece.finish_reason, "--max-tokens")

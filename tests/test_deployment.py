@@ -177,7 +177,8 @@ def test_an_installed_copy_builds_and_speaks(cpu_bundle, tmp_path, package, pin)
         [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", site, package(source)], check=True
     )
     # An editable install would stand in for a file that this one lacks.
-    files = [file for name in (*MAY_IMPORT, "aot", "cli") for file in (source / name).rglob("*") if file.is_file()]
+    folders = ("aot", "artifacts", "cli", "kernels", "recipes", "runtime")
+    files = [file for name in folders for file in (source / name).rglob("*") if file.is_file()]
     wanted = [file.relative_to(source) for file in files if file.suffix != ".pyc"]
     assert not [file for file in wanted if not (site / "framekiln" / file).exists()]
     shutil.rmtree(source)

@@ -11,6 +11,7 @@ import torch
 from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, check_count
 from ...artifacts.manifest import Plan
+from ...runtime.audio import Audio
 from ...runtime.codecs.kinds import open_codec
 from ...runtime.codecs.protocol import Span
 from ...runtime.execution.executor import Executor
@@ -126,7 +127,7 @@ def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | 
 
     def speak(_: None) -> None:
         with closing(model.stream(TEXT, voice, seed=0, min_frames=work.steps, max_frames=work.steps)) as pieces:
-            spoken.append(sum(piece.seconds for piece in pieces))
+            spoken.append(sum(piece.seconds for piece in pieces if isinstance(piece, Audio)))
 
     return median_ms(speak, model.device, work.seconds) / 1e3 / spoken[0], first
 

@@ -123,7 +123,7 @@ def test_the_demo_says_its_sentence(voice_bundle, word_error_rate, tmp_path, mon
     download = Repository.download
 
     def without_moss(repository, file):
-        if "MOSS" in repository.name:
+        if "MOSS" in repository._name:
             raise HubError(f"No {file}.")
         return download(repository, file)
 
