@@ -24,7 +24,7 @@ def recipe(checkpoint, draft):
     blocks = msgspec.convert(config["gpt2_config"], gpt2.Config)
     vocabulary = config["gpt2_config"]["vocab_size"]
     ends_by_token = config["rule"] == "end-token"
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(2)
     text = checkpoint.take("transformer.wte.weight", vocabulary, blocks.n_embd)
     audio = [text.std() * torch.randn(CODES + 1, blocks.n_embd, generator=generator) for _ in range(CODEBOOKS)]
     heads = [torch.randn(CODES + 1, blocks.n_embd, generator=generator) / blocks.n_embd**0.5 for _ in audio]
