@@ -16,7 +16,7 @@ from .consistency import manifest_faults
 from .errors import Error
 from .hub import Repository, is_hub_id
 from .keys import file_digest
-from .manifest import FORMAT, File, Manifest
+from .manifest import FORMAT, Build, File, Manifest
 from .paths import user_path
 
 MANIFEST = "manifest.json"
@@ -145,10 +145,21 @@ def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
         "context": plan.decoder.context,
         "defaults": plan.defaults,
         "codec": plan.codec and msgspec.structs.replace(plan.codec, window=plan.codec.window or plan.codec.reach),
-        "builds": [msgspec.structs.asdict(build) for build in manifest.builds],
+        "builds": [_described(build) for build in manifest.builds],
         "files": manifest.files,
     }
     return msgspec.json.decode(msgspec.json.encode(description))
+
+
+def _described(build: Build) -> dict[str, object]:
+    """A build's fields, with one digest in each toolchain for the sources of all its artifacts."""
+    toolchains = {}
+    for backend, toolchain in build.toolchains.items():
+        digests = sorted({artifact.sources for artifact in build.artifacts if artifact.backend == backend})
+        joined = "".join(digests)
+        sources = joined if len(digests) == 1 else hashlib.sha256(joined.encode()).hexdigest()
+        toolchains[backend] = toolchain | {"sources": sources}
+    return msgspec.structs.asdict(build) | {"toolchains": toolchains}
 
 
 def is_bundle(path: str | os.PathLike[str]) -> bool:

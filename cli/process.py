@@ -85,7 +85,7 @@ def write_output(content: bytes) -> bool:
 def unwinding_on_signals() -> Iterator[None]:
     """Make SIGTERM and SIGHUP unwind as Ctrl-C does, so that drafts and temporary folders are removed."""
     with ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
+        for number in (number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")):  # Windows has one
             ignored = signal.getsignal(number) == signal.SIG_IGN  # as under nohup
             if not ignored and threading.current_thread() is threading.main_thread():
                 previous = signal.signal(number, lambda caught, _: sys.exit(128 + caught))

@@ -31,7 +31,7 @@ class Pipeline(NamedTuple, Generic[R]):
 
 def check_options(plan: Plan, prefill_chunk: int | None, low_memory: bool) -> None:
     """Refuse an option of `load` that this plan's loop does not have."""
-    if low_memory not in (True, False):
+    if low_memory not in (True, False, None):
         raise Error(f"low_memory must be True or False, not {low_memory!r}.")
     if plan.decoder.masked and prefill_chunk is not None:
         raise Error(f"{plan.family} has no prefill. Leave out prefill_chunk.")

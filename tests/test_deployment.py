@@ -35,13 +35,14 @@ app(["speak", bundle, text, "--voice", clip, "-o", "audio.wav"], standalone_mode
 sys.exit(" ".join(name for name in sys.modules if name.startswith(BARRED)) or None)
 """
 WITHOUT_POSIX = """
-import os, sys
+import os, signal, sys
 import torch  # which goes by the platform's name
 
 for name in ("fcntl", "grp", "pty", "pwd", "resource", "syslog", "termios", "tty"):
     sys.modules[name] = None
 for name in ("O_DIRECTORY", "ST_NOEXEC", "fork", "killpg", "sched_getaffinity", "statvfs", "sysconf", "uname"):
     vars(os).pop(name, None)
+del os.register_at_fork, signal.SIGHUP
 
 import framekiln
 from framekiln.cli.main import app

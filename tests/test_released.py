@@ -1,6 +1,7 @@
 """What users made with framekiln 0.1.0 still opens, runs, verifies, rebinds and resumes."""
 
 import io
+import json
 import os
 import shutil
 import subprocess
@@ -215,3 +216,8 @@ def test_a_speech_recipe_written_after_the_released_example_gives_the_same_plan(
     copied = prepare(str(NANO / "checkpoint"), options)
     assert "copied_nano" in sys.modules
     assert copied.plan == built_in.plan
+
+
+def test_inspect_still_gives_each_back_ends_sources():
+    (stored,) = json.loads((ONNX_BUNDLE / "manifest.json").read_bytes())["builds"]
+    assert framekiln.inspect(ONNX_BUNDLE)["builds"][0]["toolchains"] == stored["toolchains"]

@@ -69,8 +69,9 @@ class _Worker:
         with tempfile.NamedTemporaryFile(prefix="framekiln-", suffix=".log", delete=False) as kept:
             kept.write(output := self.log.read_bytes())
         raised = re.findall(r"^[\w.]*(?:Error|Exception): .*", output.decode(errors="replace"), re.MULTILINE)
-        reason = raised[-1] if raised else "the compiler's process died, perhaps for lack of memory"
-        raise Error(f"Compiling {self.output.stem} failed: {reason[:300]}. The compiler's output is in {kept.name}.")
+        ends = dict.fromkeys(line[:300] for line in raised[:1] + raised[-1:])  # the root cause, and what it became
+        reason = "; ".join(ends) or "the compiler's process died, perhaps for lack of memory"
+        raise Error(f"Compiling {self.output.stem} failed: {reason}. The compiler's output is in {kept.name}.")
 
     def stop(self) -> None:
         with suppress(ProcessLookupError):

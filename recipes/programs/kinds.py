@@ -37,9 +37,10 @@ def kind_of(definition: Definition) -> str:
 def resolve(kind: str) -> type[Definition]:
     """The class that a kind names. Unless it is built in, this imports its module."""
     if ":" not in kind:
-        if kind not in KINDS:
-            raise Error(f"This release has no program of the kind {kind!r}. Upgrade framekiln.")
-        return KINDS[kind]
+        try:
+            return KINDS[kind]
+        except KeyError as error:
+            raise Error(f"This release has no program of the kind {kind!r}. Upgrade framekiln.") from error
     try:
         found = pkgutil.resolve_name(kind)
     except Exception as error:  # importing another package can fail in any way

@@ -1,5 +1,8 @@
 """ONNX models, run by ONNX Runtime on the CPU."""
 
+import ctypes
+import os
+import weakref
 from pathlib import Path
 from types import ModuleType
 
@@ -10,6 +13,18 @@ from ...artifacts.errors import Error
 from ...artifacts.manifest import Program
 from .deferred_writes import OPSET, PortableRunner
 from .quota import fit_threads_to_quota
+
+_SESSIONS = weakref.WeakSet[object]()
+
+
+def _keep_sessions_for_ever() -> None:
+    """A session's destructor joins its threads, which a forked child lacks, and so would hang, even at exit."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_sessions_for_ever)
 
 
 def _library() -> ModuleType:
@@ -39,6 +54,7 @@ class OnnxRunner(PortableRunner):
         except Exception as error:  # the library's errors share no base class
             reason = str(error).partition("\n")[0]
             raise Error(f"ONNX Runtime cannot load {path}: {reason}. Upgrade onnxruntime.") from error
+        _SESSIONS.add(self._session)
         super().__init__(program, (value.name for value in self._session.get_inputs()))
 
     def _run(self, inputs: dict[str, Tensor]) -> list[Tensor]:

@@ -3,14 +3,22 @@
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...artifacts.errors import Error
 from .speech import FIELDS, Script, SpeechPrompts
 
-Piece = str | int | Tensor  # text to encode, a special id, or finished rows
+
+class _Clip(NamedTuple):
+    slot_id: int  # in column 0 of each of its rows
+    codes: Tensor  # [frames, n_vq]
+
+
+Piece = str | int | _Clip  # text to encode, a special id, or frames
 _LABELS = {
     "instruction": "Instruction",
     "frames": "Tokens",
@@ -33,8 +41,8 @@ class MossPrompts(SpeechPrompts):
         user += [self._fields(script.fields), script.text, "\n</user_inst>"]
         pieces = [start, *user, end, "\n", start, "assistant\n", self.ids["audio_start"]]
         if script.prefix is not None:
-            pieces.append(self._frames("audio_assistant_slot", script.prefix))
-        return torch.cat([self._as_rows(piece) for piece in self._grouped(pieces)])
+            pieces.append(_Clip(self.ids["audio_assistant_slot"], script.prefix))
+        return self._laid_out(self._grouped(pieces))
 
     @abstractmethod
     def _references(self, references: Sequence[Tensor]) -> list[Piece]: ...
@@ -47,23 +55,24 @@ class MossPrompts(SpeechPrompts):
         return pieces
 
     def _clip(self, codes: Tensor) -> list[Piece]:
-        return [self.ids["audio_start"], self._frames("audio_user_slot", codes), self.ids["audio_end"]]
+        return [self.ids["audio_start"], _Clip(self.ids["audio_user_slot"], codes), self.ids["audio_end"]]
 
-    def _frames(self, slot: str, codes: Tensor) -> Tensor:
-        rows = self._text_rows([self.ids[slot]] * len(codes))
-        rows[:, 1 : 1 + codes.shape[1]] = codes
-        return rows
-
-    def _as_rows(self, piece: Piece) -> Tensor:
-        if isinstance(piece, Tensor):
-            return piece
-        return self._text_rows(self.tokenizer.encode(piece) if isinstance(piece, str) else [piece])
-
-    def _text_rows(self, ids: list[int]) -> Tensor:
+    def _laid_out(self, pieces: list[Piece]) -> Tensor:
+        """[rows, 1 + codebooks]. It is filled as one array, since this lies on the path to the first audio."""
+        ids: list[int] = []
+        clips: dict[int, Tensor] = {}  # by first row
+        for piece in pieces:
+            if isinstance(piece, _Clip):
+                clips[len(ids)] = piece.codes
+                ids += [piece.slot_id] * len(piece.codes)
+            else:
+                ids += self.tokenizer.encode(piece) if isinstance(piece, str) else [piece]
         assert self.decoder.frames is not None
-        rows = torch.full((len(ids), len(self.decoder.columns)), self.decoder.frames.pad_code)
-        rows[:, 0] = torch.tensor(ids, dtype=torch.int64)
-        return rows
+        rows = np.full((len(ids), len(self.decoder.columns)), self.decoder.frames.pad_code, np.int64)
+        rows[:, 0] = ids
+        for start, codes in clips.items():
+            rows[start : start + len(codes), 1 : 1 + codes.shape[1]] = codes.numpy(force=True)
+        return torch.from_numpy(rows)
 
 
 class NanoPrompts(MossPrompts):

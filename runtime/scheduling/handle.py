@@ -81,6 +81,8 @@ class Handle:
         if not self.done:
             self._cut_short = True
         self._cancelled = True
+        if self._text is not None:
+            self._text.cancelled = True
         self._driver.cancel(self._requests)
         self.close()
         self._wake_reader()
@@ -102,8 +104,12 @@ class Handle:
         if self._text is not None:
             raise Error("Text that is fed is spoken only as it is read. Iterate over this request, or call result().")
         self._stop_streaming()
-        for request in self._requests:
-            self._driver.wait(partial(getattr, request, "done"))
+        try:
+            for request in self._requests:
+                self._driver.wait(partial(getattr, request, "done"))
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
 
     def pieces(self, text: Iterable[str] | None = None) -> Iterator[Piece]:
         """The pieces as they are made. With `text`, feed from it whenever more is needed, and close at its end."""
@@ -222,7 +228,7 @@ class Handle:
                 pieces = [request.sink.result(())]
         self._pieces += pieces
         if self._keep:
-            self._kept[request.job.candidate] += pieces
+            self._kept[request.job.candidate] += map(_copied, pieces)
 
     def _result_of(self, request: ScheduledRequest[Run]) -> Result:
         pieces = self._kept[request.job.candidate]
@@ -273,6 +279,15 @@ def _for_caller(piece: Piece) -> Piece:
         return replace(piece, waveform=_ordinary(piece.waveform))
     if isinstance(piece, TextPiece):
         return replace(piece, tokens=_ordinary(piece.tokens))
+    return piece
+
+
+def _copied(piece: Piece) -> Piece:
+    """What is kept for the result, since a reader may change its own piece in place."""
+    if isinstance(piece, Audio):
+        return replace(piece, waveform=torch.from_numpy(piece.waveform.numpy().copy()))
+    if isinstance(piece, TextPiece):
+        return replace(piece, tokens=torch.from_numpy(piece.tokens.numpy().copy()))
     return piece
 
 

@@ -27,6 +27,7 @@ class IncrementalText:
         if barred:
             raise Error(f"{barred[0]} needs the whole text at once. Pass it as one string.")
         self.closed = False
+        self.cancelled = False  # set before it is closed, so that what is left is not taken for the last sentence
         self.exhausted = False  # whether the last sentence has its request
         self._settings = dict(settings)
         self._sentences = sentences
@@ -47,13 +48,17 @@ class IncrementalText:
 
     def wait(self) -> None:
         """Block until there is more text, or none will come."""
-        if self._arriving.empty() and threading.active_count() == 1:
+        if self.closed:
+            return
+        if self._arriving.empty() and _callers_threads() <= 1:
             raise Error("This request waits for more text, and no other thread could feed it. Call close() first.")
         self._unspoken += self._arriving.get()
 
     def next_request(self) -> ScheduledRequest[Run] | None:
         """The request for the next sentence, once that is known to have ended."""
         closed = self.closed  # before the queue is emptied, so that nothing can come after
+        if self.cancelled:
+            return None
         parts = [self._arriving.get() for _ in range(self._arriving.qsize())]
         self._unspoken = (self._unspoken + "".join(parts)).lstrip()
         sentence, *more = islice(self._sentences([self._unspoken]), 2)
@@ -83,6 +88,10 @@ class IncrementalText:
         if not self.exhausted or self._last is None:
             return []
         return [replace(_silence(self._last, 0), finish_reason=overall_reason(self._reasons))]
+
+
+def _callers_threads() -> int:
+    return threading.active_count() - sum(thread.name.startswith("framekiln-") for thread in threading.enumerate())
 
 
 def _silence(like: Audio, seconds: float) -> Audio:

@@ -52,7 +52,9 @@ class _Body(BaseModel):
 if TYPE_CHECKING:
 
     class _WithSettings(_Body):
-        duration: float | None  # the one setting that the server reads too
+        # The settings that the server reads too.
+        duration: float | None
+        frames: int | None
 
 else:
     _WithSettings = create_model(

@@ -87,7 +87,8 @@ class Service:
 
     def tempo(self, request: SpeechRequest) -> float:
         """The change of speed that is left to the encoder. A masked model sets its own pace, which sounds better."""
-        return 1.0 if self.model.manifest.plan.decoder.masked and request.duration is None else request.speed
+        free_length = request.duration is None and request.frames is None
+        return 1.0 if self.model.manifest.plan.decoder.masked and free_length else request.speed
 
     async def pieces(self, handle: Handle) -> AsyncGenerator[Audio, None]:
         """A request's audio. Closing this cancels it."""

@@ -36,7 +36,8 @@ def asked_for(family: str, settings: Mapping[str, object], valid: Collection[str
     """Refuse a name that is not `valid`, and drop each None, which means the default."""
     for name in settings:
         if name not in valid:
-            misspelt = name not in merged_rules(KINDS)  # another model's `speed` is no slip for `seed`
+            # Another model's `speed` is no slip for `seed`, nor transformers' `max_new_tokens` for `max_text_tokens`.
+            misspelt = name not in merged_rules(KINDS) and (name != "max_new_tokens" or "max_tokens" in valid)
             raise unknown(f"setting for {family}:", name, valid, suggest=misspelt)
     return {name: value for name, value in settings.items() if value is not None}
 

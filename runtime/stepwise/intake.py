@@ -158,7 +158,8 @@ def _neutral(builder: SpeechPrompts, settings: Settings, lead: str, chunks: int)
     if not settings.guided:
         return None
     neutral = settings.given.get("neutral")
-    if neutral is None and "instruction" not in builder.settings:
+    by_instruction = neutral is None or (isinstance(neutral, Mapping) and "instruction" in neutral)
+    if by_instruction and "instruction" not in builder.settings:
         raise Error(
             "This model has no instruction for guidance to strengthen. Leave guidance out, or in Python give "
             "`neutral`, a second prompt."

@@ -327,4 +327,5 @@ def test_the_server(bundle):
             heard = torch.frombuffer(bytearray(ask(**fields).content), dtype=torch.int16) / 32768
             torch.testing.assert_close(heard, wanted[0].clamp(-1, 1), atol=1e-4, rtol=0)
         assert '"output_tokens": 7,' in ask(input=TEXT, duration=0.3, stream_format="sse").text
+        assert ask(input=TEXT, frames=8, speed=2.0).status_code == 200
         assert (refused := ask(top_k=5)).status_code == 400 and "top_k" in refused.text

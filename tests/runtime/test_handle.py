@@ -9,6 +9,7 @@ from support import eventually
 from support.fake_loop import FakeModel
 
 import framekiln
+from framekiln.runtime.scheduling.incremental_text import IncrementalText
 
 
 def samples(pieces):
@@ -160,3 +161,19 @@ def test_an_async_reader_hears_of_a_failure():
     with pytest.raises(framekiln.Error, match="ZeroDivisionError"):
         asyncio.run(asyncio.wait_for(read(handle), 60))
     assert isinstance(handle.failure, ZeroDivisionError)
+
+
+def test_changing_a_piece_leaves_the_result_alone():
+    handle = FakeModel().submit("a", 20, streamed=True)
+    for piece in handle:
+        piece.waveform.zero_()
+    assert samples([handle.result()]) == list(range(20))
+
+
+def test_a_cancel_just_before_the_reader_looks_for_text_speaks_nothing_more(monkeypatch):
+    model = FakeModel()
+    handle = model.submit_fed()
+    handle.feed("Bring bre")
+    look = IncrementalText.next_request
+    monkeypatch.setattr(IncrementalText, "next_request", lambda text: handle.cancel() or look(text))
+    assert (list(handle), model.sentences) == ([], [])

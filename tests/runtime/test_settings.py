@@ -44,7 +44,9 @@ def test_a_value_of_the_wrong_form_is_refused_by_name(plan, name, value):
         Settings.check(plan, {name: value}, [name])
 
 
-@pytest.mark.parametrize("name", ["sample_rate", "stop", "speed", "frequency_penalty", "max_tokens", "speaker_id"])
+@pytest.mark.parametrize(
+    "name", ["sample_rate", "stop", "speed", "frequency_penalty", "max_tokens", "max_new_tokens", "speaker_id"]
+)
 def test_another_word_gets_no_suggestion(plan, name):
     with pytest.raises(framekiln.Error, match=rf"'{name}'\. Choose from"):
         Settings.check(plan, {name: 1})

@@ -4,13 +4,15 @@ import asyncio
 import gc
 import os
 import random
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import NANO, TEXT, assert_within, free_slots
+from support import FIXTURES, NANO, TEXT, assert_within, free_slots
 from support.fake_loop import interrupted
 
 import framekiln
@@ -124,6 +126,23 @@ def test_a_forked_process_works_with_one_thread_and_is_refused_with_more(cpu_bun
     assert in_a_fork(lambda: generate(2)) == 2
     assert in_a_fork(lambda: generate(2, lambda: framekiln.load(cpu_bundle))) == 2
     assert cpu_nano._driver.run(lambda: in_a_fork(lambda: generate(1))) == 2  # in the middle of a round
+
+
+FORKS_AND_EXITS = """
+import os, signal, sys, torch, framekiln
+
+torch.set_num_threads(2)
+model = framekiln.load(sys.argv[1])
+model.speak("Hello.", min_frames=2, max_frames=2)
+if not os.fork():
+    signal.alarm(30)
+    sys.exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_fork_of_a_process_with_an_onnx_model_can_exit():
+    subprocess.run([sys.executable, "-c", FORKS_AND_EXITS, FIXTURES / "release-0.1.0" / "nano-onnx"], check=True)
 
 
 @pytest.mark.parametrize(("exact", "operation"), [(exact_products, "matmul"), (exact_convolutions, "conv")])
