@@ -2,7 +2,7 @@
 
 Top-k and top-p each keep the scores above some threshold, and bisection finds it: a round is one count, or one count
 and one sum, and about ten rounds isolate the last score to keep. Scores that fit one tile are `resident` in registers.
-More are read from a scratch row in every round.
+More are read from a scratch row in every round. `beta` is the inverse temperature.
 """
 
 import triton
@@ -27,7 +27,7 @@ def _above(
     scratch_ptr: tl.tensor,
     threshold: tl.tensor,
     best: tl.tensor,
-    coldness: tl.tensor,
+    beta: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -37,7 +37,7 @@ def _above(
     for start in range(0, SIZE, BLOCK):
         scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
         count += (scores > threshold).to(tl.int32)
-        mass += tl.where(scores > threshold, tl.exp((scores - best) * coldness), 0.0)
+        mass += tl.where(scores > threshold, tl.exp((scores - best) * beta), 0.0)
     return tl.sum(count), tl.sum(mass)
 
 
@@ -73,7 +73,7 @@ def _within(
     low: tl.tensor,
     kept: tl.tensor,
     mass_kept: tl.tensor,
-    coldness: tl.tensor,
+    beta: tl.tensor,
     budget: tl.tensor,
     LOCATE: tl.constexpr,
     SIZE: tl.constexpr,
@@ -90,7 +90,7 @@ def _within(
     sure_mass = tl.full((), 0.0, tl.float32)
     middle = 0.5 * low + 0.5 * high
     while (kept - sure > 1) & (low < middle) & (middle < high):
-        count, mass = _above(resident, scratch_ptr, middle, best, coldness, SIZE, BLOCK)
+        count, mass = _above(resident, scratch_ptr, middle, best, beta, SIZE, BLOCK)
         over = mass > budget
         low = tl.where(over, middle, low)
         kept = tl.where(over, count, kept)
@@ -123,7 +123,7 @@ def draw_id(
     best: tl.tensor,
     low: tl.tensor,
     kept: tl.tensor,
-    coldness: tl.tensor,
+    beta: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     draw: tl.tensor,
@@ -133,7 +133,7 @@ def draw_id(
 ) -> tl.tensor:
     """The drawn id, or SIZE if rounding leaves none. `kept` scores are above `low`."""
     floor, kept, tie = cut_top_k(resident, scratch_ptr, best, low, kept, top_k, SIZE, BLOCK)
-    kept, mass = _above(resident, scratch_ptr, floor, best, coldness, SIZE, BLOCK)
+    kept, mass = _above(resident, scratch_ptr, floor, best, beta, SIZE, BLOCK)
     low = floor
     high = best
     last = tl.full((), SIZE, tl.int32)
@@ -142,23 +142,23 @@ def draw_id(
     if ranked:
         share *= _JUST_UNDER_ONE
         if (top_k >= 1) & (kept > top_k):
-            total -= (kept - top_k) * tl.exp((tie - best) * coldness)
+            total -= (kept - top_k) * tl.exp((tie - best) * beta)
     if top_p < 1:
         low, high, last, total = _within(
-            resident, scratch_ptr, best, floor, kept, mass, coldness, share * total, False, SIZE, BLOCK
+            resident, scratch_ptr, best, floor, kept, mass, beta, share * total, False, SIZE, BLOCK
         )
 
     drawn = tl.full((), SIZE, tl.int32)
     passed = tl.full((), 0.0, tl.float32)
     if ranked:  # in order of score, the drawn id is the last whose mass before it is within the draw
         budget = tl.minimum(draw, _JUST_UNDER_ONE) * total
-        drawn = _within(resident, scratch_ptr, best, floor, kept, mass, coldness, budget, True, SIZE, BLOCK)[2]
+        drawn = _within(resident, scratch_ptr, best, floor, kept, mass, beta, budget, True, SIZE, BLOCK)[2]
     else:
         for start in range(0, SIZE, BLOCK):
             ids = start + tl.arange(0, BLOCK)
             scores = _tile(resident, scratch_ptr, start, SIZE, BLOCK)
             stays = (scores > low) & ((scores > high) | (ids <= last))
-            weights = tl.where(stays, tl.exp((scores - best) * coldness), 0.0)
+            weights = tl.where(stays, tl.exp((scores - best) * beta), 0.0)
             beyond = (weights > 0) & (passed + tl.cumsum(weights) > draw * total)
             drawn = tl.minimum(drawn, tl.min(tl.where(beyond, ids, SIZE)))
             passed += tl.sum(weights)

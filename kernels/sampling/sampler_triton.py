@@ -130,7 +130,7 @@ def _draw_from_runs(
     best: tl.tensor,
     low: tl.tensor,
     limit: tl.tensor,
-    coldness: tl.tensor,
+    beta: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     draw: tl.tensor,
@@ -153,10 +153,10 @@ def _draw_from_runs(
         ids = tl.load(list_ptr + places // RUN, mask=listed, other=0.0).to(tl.int32) * RUN + places % RUN
         scores = tl.load(scratch_ptr + ids, mask=listed, other=-float("inf"))
         kept = tl.sum((scores > floor).to(tl.int32))
-        place = draw_id(scores, scratch_ptr, best, floor, kept, coldness, top_k, top_p, draw, ranked, BLOCK, BLOCK)
+        place = draw_id(scores, scratch_ptr, best, floor, kept, beta, top_k, top_p, draw, ranked, BLOCK, BLOCK)
         code = tl.min(tl.where(places == place, ids, SIZE))
     else:
-        code = draw_id(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
+        code = draw_id(peaks, scratch_ptr, best, low, limit, beta, top_k, top_p, draw, ranked, SIZE, BLOCK)
     return code
 
 
@@ -228,13 +228,13 @@ def _sample_kernel(
     code = tl.full((), SIZE, tl.int32)
     if TEMPERATURE != 0:  # noqa: SIM102
         if (temperature > 0) & (draw >= 0):
-            coldness = 1.0 / tl.maximum(temperature, _MIN_TEMPERATURE)
+            beta = 1.0 / tl.maximum(temperature, _MIN_TEMPERATURE)  # the inverse temperature
             low = worst - 1.0 - 1e-3 * tl.abs(worst)
             if TILES == 1:
-                code = draw_id(peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, BLOCK)
+                code = draw_id(peaks, scratch_ptr, best, low, limit, beta, top_k, top_p, draw, ranked, SIZE, BLOCK)
             else:
                 code = _draw_from_runs(
-                    peaks, scratch_ptr, best, low, limit, coldness, top_k, top_p, draw, ranked, SIZE, RUN, BLOCK
+                    peaks, scratch_ptr, best, low, limit, beta, top_k, top_p, draw, ranked, SIZE, RUN, BLOCK
                 )
     if code == SIZE:
         code = tl.min(tl.where(peaks == best, ids, SIZE))

@@ -28,6 +28,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def _library() -> ModuleType:
+    # Or it reports to its makers, from a thread for which a forked child would wait at exit.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         import onnxruntime
     except ImportError as error:
