@@ -1,7 +1,9 @@
 """Bundles are built once a run and shared. Tests that take `device` run on the CPU, and on a GPU if there is one."""
 
 import os
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +17,8 @@ from framekiln.cli.main import main
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # must be set before any kernel is defined
-
+if shutil.which("g++"):
+    os.environ.setdefault("CXX", str(Path(__file__).parent / "support" / "bin" / "g++"))
 
 IN_A_LANE = "PYTEST_XDIST_WORKER" in os.environ
 # A test that takes one of these, even through another fixture, is marked `compiles`.
