@@ -20,8 +20,11 @@ from framekiln.artifacts.bundle import Bundle
 
 @pytest.fixture(scope="module")
 def tuned(text_checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("atomic") / "tuned"
-    return edited_checkpoint(text_checkpoint, folder, tensors=lambda t: t["model.norm.weight"].neg_())
+    """Built once, so that its passed checks do not reach the store in the middle of a sweep of faults."""
+    folder = tmp_path_factory.mktemp("atomic")
+    model = edited_checkpoint(text_checkpoint, folder / "tuned", tensors=lambda t: t["model.norm.weight"].neg_())
+    framekiln.build(model, folder / "bundle", device="cpu")
+    return model
 
 
 def version_at(output):

@@ -2,6 +2,9 @@
 
 Each build is a fork of this process, which has imported everything and run nothing. It builds MODEL over a copy of
 OLD_BUNDLE at FOLDER/N/bundle, and exits with 0 if it succeeded and 2 if it raised a `framekiln.Error`.
+
+The sweep misses operations unless every build takes the same steps, so the store must already hold MODEL's passed
+checks. The mode "kill" ignores them, and covers the steps of a first build.
 """
 
 import errno
@@ -12,8 +15,10 @@ import resource
 import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -26,6 +31,11 @@ CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "ctypes
 UNTOUCHED = 77  # the build ended before the operation that was to fail
 
 
+def in_scratch():
+    """Whether a temporary folder is being made or removed, as for each program loaded. That changes no output."""
+    return any(frame.f_code.co_filename == tempfile.__file__ for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
 def strike(mode, count, folder):
     """Arm the fault. Returns a function that says whether it has happened."""
     if mode == "limit":  # writes really fail, in native code too
@@ -36,7 +46,7 @@ def strike(mode, count, folder):
     def hook(event, arguments):
         grows = event == "os.mkdir" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
         ours = event != "open" or str(arguments[0]).startswith(str(folder))
-        if ours and (grows or (mode != "full" and event in CHANGES)):
+        if ours and (grows or (mode != "full" and event in CHANGES)) and not in_scratch():
             left[0] -= 1
             if left[0] < 0 and mode == "full":
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -62,6 +72,8 @@ def attempt(mode, count, model, output):
 def main(mode, model, old, folder):
     if mode == "kill-without-swap":  # as on a file system that cannot exchange two folders
         atomic._swap = lambda *_: False
+    if mode == "kill":
+        mock.patch("framekiln.aot.build.recall", return_value=None).start()
     torch.set_num_threads(1)
     toolchain = inductor.toolchain(torch.device("cpu"))
     inductor.toolchain = lambda _: toolchain
