@@ -1,6 +1,6 @@
 """Builds that meet a fault at each of their file operations in turn. Run as a script: MODE MODEL OLD_BUNDLE FOLDER.
 
-Each build is a fork of this process, which has imported everything and run nothing. It builds MODEL over a copy of
+Each build is a fork of this process, which has traced the model but run nothing. It builds MODEL over a copy of
 OLD_BUNDLE at FOLDER/N/bundle, and exits with 0 if it succeeded and 2 if it raised a `framekiln.Error`.
 
 The sweep misses operations unless every build takes the same steps, so the store must already hold MODEL's passed
@@ -24,7 +24,8 @@ import torch
 
 import framekiln
 from framekiln.aot.backends import inductor
-from framekiln.aot.build import build
+from framekiln.aot.build import build, outline
+from framekiln.aot.order import Order
 from framekiln.artifacts import atomic
 
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "ctypes.dlsym")
@@ -77,6 +78,7 @@ def main(mode, model, old, folder):
     torch.set_num_threads(1)
     toolchain = inductor.toolchain(torch.device("cpu"))
     inductor.toolchain = lambda _: toolchain
+    outline(Order.check(model, Path(folder, "unused"), device="cpu"))  # spares each fork 2 s of imports and parsing
     statuses = []
     for count in itertools.count():
         output = shutil.copytree(old, Path(folder, str(count), "bundle"))
