@@ -15,7 +15,6 @@ import resource
 import shutil
 import signal
 import sys
-import tempfile
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -32,11 +31,6 @@ CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "ctypes
 UNTOUCHED = 77  # the build ended before the operation that was to fail
 
 
-def in_scratch():
-    """Whether a temporary folder is being made or removed, as for each program loaded. That changes no output."""
-    return any(frame.f_code.co_filename == tempfile.__file__ for frame, _ in traceback.walk_stack(sys._getframe()))
-
-
 def strike(mode, count, folder):
     """Arm the fault. Returns a function that says whether it has happened."""
     if mode == "limit":  # writes really fail, in native code too
@@ -47,7 +41,7 @@ def strike(mode, count, folder):
     def hook(event, arguments):
         grows = event == "os.mkdir" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
         ours = event != "open" or str(arguments[0]).startswith(str(folder))
-        if ours and (grows or (mode != "full" and event in CHANGES)) and not in_scratch():
+        if ours and (grows or (mode != "full" and event in CHANGES)):
             left[0] -= 1
             if left[0] < 0 and mode == "full":
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
