@@ -96,6 +96,11 @@ class Model:
             held.append(self._codec.state.tensors)
         return sum(tensor.nbytes for tensors in held for tensor in tensors.values())
 
+    @property
+    def overloaded(self) -> bool:
+        """Whether one more stream would leave its listeners unfed. Any thread may ask, and it never waits."""
+        return self._scheduler.overloaded
+
     def submit(
         self,
         text: str | Tensor | None = None,
@@ -224,6 +229,12 @@ class Model:
         waveform, level = self._need_prompts().prepare_clip(clip, spec, preprocess)
         assert self._standalone is not None
         return Voice(self._standalone.encode(waveform), transcript, spec.fingerprint, level)
+
+    def load_encoder(self) -> None:
+        """Load what `encode_voice` needs, which its first call otherwise does. With `low_memory` it does nothing."""
+        self._need_codec()
+        assert self._standalone is not None
+        self._standalone.load_encoder()
 
     def decode(self, codes: Tensor) -> Audio:
         """The audio of codes [frames, n], which are the first n codebooks, as the codec gives it."""

@@ -64,6 +64,10 @@ class BidirectionalCodec:
         with exact_convolutions(self._executor.device):
             yield HiggsEncoder(self.spec, self.spec.encoder, weights)
 
+    def load_encoder(self) -> None:
+        if self.spec.encoder is not None:
+            list(self.encode(torch.zeros((1, self.spec.sample_rate))))
+
     def unload_encoder(self) -> None:
         for stored in self.spec.encoder.weights.values() if self.spec.encoder else ():
             self._executor.loaded.pop(stored, None)

@@ -99,6 +99,9 @@ class CausalCodec:
             length = torch.tensor([samples - start * hop], device=device)
             yield self._encoder[0](x=interleaved, slots=slot, positions=position, length=length)["x"]
 
+    def load_encoder(self) -> None:
+        list(self.encode(torch.zeros((self.spec.channels, self.spec.hop))))
+
     def unload_encoder(self) -> None:
         vars(self).pop("_encoder", None)
 

@@ -51,5 +51,8 @@ class AudioCodec(Protocol):
     def encode(self, waveform: Tensor) -> Iterator[Tensor]:
         """[channels, samples] -> codes [frames, codebooks] on the host, in parts. Other calls may come between."""
 
+    def load_encoder(self) -> None:
+        """Do now what the first `encode` would have to."""
+
     def unload_encoder(self) -> None:
         """Give back the memory that only encoding needs."""

@@ -14,6 +14,8 @@ class Metrics:
     refills: int = 0  # slots given to a request
     prefilled_rows: int = 0
     reused_rows: int = 0  # prompt rows copied from another request's slot
+    admitted: int = 0  # requests that have had a slot
+    queue_seconds: float = 0.0  # that they waited for their first
     finished: Counter[str] = field(default_factory=Counter)
     stage_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # by the host's clock
 

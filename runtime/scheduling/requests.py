@@ -1,5 +1,6 @@
 """A request as the scheduler holds it: a job, the sink of its output, and the pieces that are yet to be read."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Generic
@@ -32,6 +33,8 @@ class ScheduledRequest(Generic[R_co]):
         self.streamed = streamed
         self.pieces: deque[Piece] = deque()
         self.gave_pieces = False
+        self.submitted_at = 0.0  # by `time.monotonic`, as is the next
+        self.dry_at: float | None = None  # when a listener who plays each piece at once will have played them all
         self.finish_reason: str | None = None
         self.failure: BaseException | None = None  # what broke the scheduler's round, if that is how it ended
         self.owner: Callable[[], object] | None = None  # a weak reference to its handle
@@ -53,6 +56,9 @@ class ScheduledRequest(Generic[R_co]):
         pieces = self.sink.new_pieces()
         if pieces:
             self.gave_pieces = True
+            seconds = sum(piece.seconds for piece in pieces if isinstance(piece, Audio))
+            if seconds:
+                self.dry_at = max(self.dry_at or 0.0, time.monotonic()) + seconds
             self.pieces.extend(pieces)
             self.wake_reader()
 

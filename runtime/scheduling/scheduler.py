@@ -79,6 +79,13 @@ class Scheduler(Generic[R]):
         return any(request.notify for request in (*self._arriving, *self._open))
 
     @property
+    def overloaded(self) -> bool:
+        """Whether most of several streams have run dry. Any thread may ask."""
+        now = time.monotonic()
+        dry = [seat.request.dry_at < now for seat in self._seats if seat.request.streamed and seat.request.dry_at]
+        return len(dry) > 1 and 2 * sum(dry) > len(dry)
+
+    @property
     def free_slots(self) -> list[int]:
         return list(self._free_slots())
 
@@ -86,6 +93,7 @@ class Scheduler(Generic[R]):
         """Queue a request. If its `owner` is collected first, the next round cancels it."""
         if owner is not None:
             request.owner = weakref.ref(owner, self._dropped.append)
+        request.submitted_at = time.monotonic()
         self._arriving.append(request)
 
     def cancel(self, request: ScheduledRequest[R]) -> None:
@@ -205,6 +213,9 @@ class Scheduler(Generic[R]):
         prefill = self._loop.prefill(run, self._prefilled_runs)
         state = SeatState.READY if prefill is None else SeatState.PREFILLING
         self._seats.append(Seat(request, len(job.runs), run, state, prefill or iter(())))
+        if not job.runs:
+            self.metrics.admitted += 1
+            self.metrics.queue_seconds += time.monotonic() - request.submitted_at
         job.runs.append(run)
         self.metrics.refills += len(run.slots)
 

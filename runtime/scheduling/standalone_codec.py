@@ -35,6 +35,11 @@ class StandaloneCodec:
         with self._encoding:
             return self._voices.codes(waveform, self._encode).clone()
 
+    def load_encoder(self) -> None:
+        if self._give_back is None:
+            with self._encoding:
+                self._driver.run(self._codec.load_encoder)
+
     def decode(self, codes: Tensor) -> Audio:
         spec = self._codec.spec
         check_codes("The codes", codes, range(1, spec.codebooks + 1), spec.codebook_size)
