@@ -35,6 +35,7 @@ class Limits:
 class Service:
     def __init__(self, model: Model, limits: Limits, voices: Path | None = None) -> None:
         _speak_a_frame(model)  # warms up, and refuses a bundle that cannot speak
+        model.load_encoder()
         self.model = model
         self.limits = limits
         self.voices = Voices(model, voices)

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..scheduling.handle import Handle
-from .encoding import KINDS, Encoder
+from .encoding import KINDS, open_encoder
 from .requests import RefusalError, SpeechRequest, shutting_down
 from .service import Service
 
@@ -54,9 +54,11 @@ class SpeechResponse(Response):
         service = self._service
         request = self._request
         began = time.perf_counter()
+        if request.stream and service.model.overloaded:
+            raise RefusalError(429, "This server cannot feed another stream in real time. Try again shortly.")
         handle = await service.submit(request)
         events = request.stream_format == "sse"
-        encoder = Encoder(request.response_format, service.tempo(request), streamed=request.stream)
+        encoder = open_encoder(request.response_format, service.tempo(request), streamed=request.stream)
         heard = False
         async with aclosing(service.pieces(handle)) as pieces:
             async for piece in pieces:

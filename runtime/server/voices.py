@@ -1,6 +1,7 @@
 """The voices that a server knows by name."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from ...artifacts.errors import Error, unknown
@@ -84,7 +85,7 @@ class Voices:
     def _find(self, name: str) -> Voice | None:
         path = self._saved(name)
         try:
-            return Voice.load(path) if path and path.is_file() else self._voices.get(name)
+            return _loaded(path, _version(path)) if path and path.is_file() else self._voices.get(name)
         except Error as error:  # whose message has the server's path
             raise Error(
                 f"The voice {name!r} is damaged. Remove its file from the server, and upload it again."
@@ -92,3 +93,14 @@ class Voices:
 
     def _saved(self, name: str) -> Path | None:
         return self._folder / f"{name}{_SAVED}" if self._folder and _NAME.fullmatch(name) else None
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    """What changes when another server replaces the file."""
+    status = path.stat()
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+@lru_cache(_MOST)
+def _loaded(path: Path, version: tuple[int, ...]) -> Voice:
+    return Voice.load(path)
