@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .runtime.model import Model, load
     from .runtime.outputs import Output, TextPiece
     from .runtime.scheduling.handle import Handle
+    from .runtime.segments import Segment
     from .runtime.stepwise.frame_sampler import FrameSampler
     from .runtime.voice import Voice
 
@@ -29,6 +30,7 @@ __all__ = [
     "Handle",
     "Model",
     "Output",
+    "Segment",
     "TextPiece",
     "Voice",
     "bench",
@@ -51,6 +53,7 @@ _MODULES = {
     "Handle": "runtime.scheduling.handle",
     "Model": "runtime.model",
     "Output": "runtime.outputs",
+    "Segment": "runtime.segments",
     "TextPiece": "runtime.outputs",
     "Voice": "runtime.voice",
     "bench": "aot.bench.run",

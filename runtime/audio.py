@@ -13,6 +13,7 @@ from torch import Tensor
 from ..artifacts.atomic import new_file
 from ..artifacts.errors import Error, check_count, unknown
 from ..artifacts.manifest import Codec
+from .segments import Segment
 
 _FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 _WRITE_BLOCK = 2**16  # libsndfile's Vorbis encoder overflows the stack on one long write
@@ -24,13 +25,15 @@ _SILENCE = 1e-4  # -80 dBFS, about three steps of 16-bit audio
 class Audio:
     """`waveform` is float32 [channels, samples] on the CPU. Of a stream's pieces, the last has the `finish_reason`.
 
-    `candidate` counts from 0 where `n` were asked for.
+    `candidate` counts from 0 where `n` were asked for. `segments` are its sentences. In a stream, the piece that ends
+    a chunk has that chunk's, timed from the start of the stream.
     """
 
     waveform: Tensor
     sample_rate: int
     finish_reason: str | None = None
     candidate: int = 0
+    segments: tuple[Segment, ...] = ()
 
     @property
     def seconds(self) -> float:

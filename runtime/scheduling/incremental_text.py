@@ -8,6 +8,7 @@ from queue import SimpleQueue
 
 from ...artifacts.errors import Error
 from ..audio import Audio
+from ..segments import moved
 from .jobs import overall_reason
 from .protocols import Run
 from .requests import ScheduledRequest
@@ -37,6 +38,8 @@ class IncrementalText:
         self._chunks = 0
         self._reasons: set[str | None] = set()
         self._pause = 0.0  # seconds of silence before the next piece
+        self._samples = 0  # of all the pieces so far
+        self._origin: int | None = None  # the sample at which the latest sentence began
         self._last: Audio | None = None
 
     def feed(self, text: str) -> None:
@@ -73,9 +76,14 @@ class IncrementalText:
     def relay(self, piece: Audio) -> list[Audio]:
         """A sentence's piece as part of the whole: after any pause, and with no finish reason."""
         pieces = [_silence(piece, self._pause)] if self._pause else []
+        if self._origin is None:
+            self._samples += sum(pause.waveform.shape[1] for pause in pieces)
+            self._origin = self._samples
+        self._samples += piece.waveform.shape[1]
         self._pause = 0.0
         self._last = piece
-        return [*pieces, replace(piece, finish_reason=None)]
+        segments = piece.segments and moved(piece.segments, by=self._origin / piece.sample_rate)
+        return [*pieces, replace(piece, finish_reason=None, segments=segments)]
 
     def end_sentence(self, request: ScheduledRequest[Run]) -> list[Audio]:
         """Go on from a request that has been read. After the last, gives a piece with the reason and no samples."""
@@ -85,6 +93,7 @@ class IncrementalText:
         self._reasons.add(request.finish_reason)
         self._chunks = job.first_chunk + len(job.runs)
         self._pause = job.last_pause
+        self._origin = None
         if not self.exhausted or self._last is None:
             return []
         return [replace(_silence(self._last, 0), finish_reason=overall_reason(self._reasons))]

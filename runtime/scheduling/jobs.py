@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple
 
 from torch import Tensor
 
+from ..text.chunks import Chunk
 from .protocols import R_co
 
 Branches = list[Tensor]  # a prompt's rows, and with guidance the neutral prompt's
@@ -30,11 +31,15 @@ class Job(ABC, Generic[R_co]):
     """The scheduler appends each chunk's run to `runs`. They start in order, and may end in any."""
 
     prompts: Sequence[Branches]  # of each chunk
-    texts: Sequence[str] = ()  # what each chunk says
+    chunks: Sequence[Chunk] = ()  # of a speech model's text
     clones_first: bool = False  # whether the first chunk is the voice of the others, which must then wait for it
     candidate: int = 0
     first_chunk: int = 0  # where it is part of a longer text, so that each chunk has draws of its own
     runs: list[R_co] = field(default_factory=list)
+
+    @property
+    def texts(self) -> list[str]:
+        return [chunk.text for chunk in self.chunks]
 
     @property
     def finish_reason(self) -> str | None:
@@ -63,7 +68,7 @@ class Job(ABC, Generic[R_co]):
     @property
     def last_pause(self) -> float:
         """Seconds of silence between this job's audio and that of a text that goes on from it."""
-        return 0.0
+        return self.chunks[-1].pause if self.chunks else 0.0
 
     @abstractmethod
     def next_run(self, slots: Sequence[int]) -> R_co: ...

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..audio import Audio
 from ..codecs.protocol import AudioCodec, Span
 from ..outputs import Output, Piece
+from ..segments import Segment, Timeline
 from .jobs import Job
 from .protocols import Run, Sink
 
@@ -18,7 +19,8 @@ _SLACK = 4  # steps that a round may take even if a whole piece is complete soon
 
 def joined_audio(pieces: Sequence[Piece]) -> Audio:
     audio = [piece for piece in pieces if isinstance(piece, Audio)]
-    return replace(audio[-1], waveform=torch.cat([piece.waveform for piece in audio], dim=1))
+    segments = tuple(segment for piece in audio for segment in piece.segments)
+    return replace(audio[-1], waveform=torch.cat([piece.waveform for piece in audio], dim=1), segments=segments)
 
 
 class CodesSink(Sink):
@@ -43,7 +45,7 @@ class _Decoded:
 class AudioSink(Sink):
     """Decodes each chunk as it grows, in the chunk's own slot. The pieces are the same in any schedule.
 
-    `prefix` is codes that the audio continues. `pauses` are the seconds of silence after each chunk but the last.
+    `prefix` is codes that the audio continues.
     """
 
     def __init__(
@@ -52,17 +54,17 @@ class AudioSink(Sink):
         codec: AudioCodec,
         *,
         prefix: Tensor | None = None,
-        pauses: Sequence[float] = (),
         mono: bool = False,
     ) -> None:
         self._job = job
         self._spec = codec.spec
         self._mixes = codec.mixes
         self._prefix = prefix
-        self._pauses = pauses
         self._mono = mono
         self._decoded: dict[int, _Decoded] = defaultdict(_Decoded)
         self._playing = 0  # the chunk whose audio comes next
+        self._played: list[Tensor] = []  # its audio so far, in which its sentences are timed when it ends
+        self._timeline = Timeline(self._spec.sample_rate)
 
     def steps_due(self, chunk: int) -> int:
         frames = self._decoded[chunk].frames
@@ -105,20 +107,29 @@ class AudioSink(Sink):
         if reason == "error":
             return []
         waveforms: list[Tensor] = []
+        segments: dict[int, tuple[Segment, ...]] = {}  # by the piece that has them
         while self._playing < len(job.runs):
             decoded = self._decoded[self._playing]
             waveforms += decoded.waveforms
+            self._played += decoded.waveforms
             decoded.waveforms = []
             if not job.runs[self._playing].finish_reason:
                 break
-            if self._playing < len(self._pauses):
-                waveforms.append(self._silence(self._pauses[self._playing]))
+            chunk = job.chunks[self._playing]
             self._playing += 1
-        if reason and not waveforms:
-            waveforms.append(self._silence(0))
+            if not waveforms:  # it stopped just after a piece
+                waveforms.append(self._silence(0))
+            last = len(waveforms) - 1
+            segments[last] = segments.get(last, ()) + self._timeline.add(chunk.shares, self._played)
+            self._played = []
+            if chunk.pause and self._playing < len(job.chunks):
+                waveforms.append(self._silence(chunk.pause))
+                self._timeline.skip(waveforms[-1].shape[1])
+        rate = self._spec.sample_rate
+        last = len(waveforms) - 1
         return [
-            Audio(waveform, self._spec.sample_rate, reason if count == len(waveforms) else None, job.candidate)
-            for count, waveform in enumerate(waveforms, start=1)
+            Audio(waveform, rate, reason if index == last else None, job.candidate, segments.get(index, ()))
+            for index, waveform in enumerate(waveforms)
         ]
 
     def result(self, pieces: Sequence[Piece]) -> Audio:

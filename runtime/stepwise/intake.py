@@ -22,6 +22,7 @@ from ..scheduling.sinks import AudioSink, CodesSink
 from ..settings.kinds import FrameValues, TokenValues
 from ..text.checks import check_text, normalised
 from ..text.chunking import after_transcript, is_speakable, pause_after, split_text, whole_sentences
+from ..text.chunks import Chunk, Share
 from ..text.tokenizer import open_tokenizer
 from ..voice import Encode, resolve_voices
 from .engine import Run
@@ -92,8 +93,7 @@ class Intake:
             return TextSink(job, self.tokenizer, streamed=streamed)
         if codec is None:
             return CodesSink(job)
-        pauses = [pause_after(text) for text in job.texts[:-1]]
-        return AudioSink(job, codec, prefix=job.prefix, pauses=pauses, mono=bool(job.settings.given.get("mono")))
+        return AudioSink(job, codec, prefix=job.prefix, mono=bool(job.settings.given.get("mono")))
 
     def _budget(self, text: str, settings: Settings) -> int:
         """The default limit on a chunk's frames: several times what saying it takes, for a model that never stops."""
@@ -146,7 +146,7 @@ class Intake:
             settings=settings,
             prompts=prompts,
             tapes=[prompt.tape for prompt in laid_out],
-            texts=chunks,
+            chunks=[Chunk(text, pause_after(text), [Share(text.strip(), 1)]) for text in chunks],
             prefix=base.prefix,
             clones_first=not voices,
             in_voice=None if voices else lay_out,

@@ -11,7 +11,6 @@ from ..outputs import Output, Piece, TextPiece
 from ..scheduling.jobs import Branches, Job, Rank
 from ..scheduling.protocols import Sink
 from ..settings.kinds import TokenValues
-from ..text.chunking import pause_after
 from ..text.tokenizer import Tokenizer
 from ..voice import Voice
 from .engine import Run
@@ -38,10 +37,6 @@ class StepwiseJob(Job[Run]):
         if not isinstance(values, TokenValues):
             return None
         return Rank(self.settings.max_steps, (values.attempt_id or 0) + self.candidate)
-
-    @property
-    def last_pause(self) -> float:
-        return pause_after(self.texts[-1])
 
     def next_run(self, slots: Sequence[int]) -> Run:
         return Run(self.next_request(), slots)

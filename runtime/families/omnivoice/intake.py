@@ -20,6 +20,7 @@ from ...scheduling.requests import ScheduledRequest
 from ...scheduling.sinks import CodesSink
 from ...text.checks import check_text, normalised
 from ...text.chunking import is_speakable
+from ...text.chunks import Chunk, Share
 from ...text.tokenizer import open_tokenizer
 from ...voice import Encode, Voice, check_codes, resolve_voices
 from . import finishing
@@ -178,7 +179,7 @@ class OmniVoiceIntake:
             settings=settings,
             prompts=prompts,
             clones_first=not voice,
-            texts=chunks,
+            chunks=[Chunk(text, 0.0, [Share(text.strip(), len(text))]) for text in chunks],
             budgets=budgets,
             in_voice=None if voice else in_voice,
             level=voice.level if voice else None,

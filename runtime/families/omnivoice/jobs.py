@@ -15,6 +15,7 @@ from ...outputs import Piece
 from ...scheduling.jobs import Branches, Job
 from ...scheduling.protocols import Sink
 from ...scheduling.sinks import joined_audio
+from ...segments import Timeline
 from ...voice import Voice
 from . import finishing
 
@@ -42,7 +43,7 @@ class OmniVoiceJob(Job[Run]):
         return run.codes[:0] if run.finish_reason == "error" else run.codes[start:][:count]
 
     def as_voice(self) -> dict[str, object]:
-        return {"voice": Voice(self.runs[0].codes, self.texts[0]), "speed": None}  # the voice has the speed in it
+        return {"voice": Voice(self.runs[0].codes, self.chunks[0].text), "speed": None}  # the voice has the speed in it
 
 
 class FinishingSink(Sink):
@@ -55,6 +56,7 @@ class FinishingSink(Sink):
         self._decoded: dict[int, np.ndarray] = {}  # by chunk, until it is in a piece
         self._next = 0  # the first chunk that is in no piece
         self._gain: float | None = None
+        self._timeline = Timeline(sample_rate)
 
     def spans(self, chunk: int) -> list[Span]:
         run = self._job.runs[chunk]
@@ -85,6 +87,7 @@ class FinishingSink(Sink):
         job = self._job
         first = not self._next and not job.first_chunk
         parts = [self._decoded.pop(chunk) for chunk in range(self._next, self._next + chunks)]
+        shares = [share for chunk in job.chunks[self._next : self._next + chunks] for share in chunk.shares]
         self._next += chunks
         speech = finishing.joined(parts, self._rate)
         if job.settings.postprocess:
@@ -95,4 +98,5 @@ class FinishingSink(Sink):
             self._gain = min(self._gain, 2 * finishing.gain(speech, None))
         samples = finishing.framed(speech * np.float32(self._gain), self._rate, first=first)
         reason = job.finish_reason if self._next == len(job.prompts) else None
-        return Audio(torch.from_numpy(samples)[None], self._rate, reason, job.candidate)
+        waveform = torch.from_numpy(samples)[None]
+        return Audio(waveform, self._rate, reason, job.candidate, self._timeline.add(shares, [waveform]))
