@@ -4,6 +4,7 @@ import gc
 import signal
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -27,23 +28,50 @@ def serve(
     max_text: Annotated[int, typer.Option(help="Characters of a request's text.")] = 4096,
     max_body: Annotated[int, typer.Option(help="Bytes of a request, with its clip.")] = 10 * 2**20,
     max_queue: Annotated[int, typer.Option(help="Requests that may wait for a slot.")] = 64,
+    max_message: Annotated[int, typer.Option(help="Bytes of a message on a socket.")] = 2**17,
+    max_contexts: Annotated[int, typer.Option(help="Contexts or responses under way on one socket.")] = 64,
+    max_ahead: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How far a context's audio may run ahead of real time.")
+    ] = 30,
+    max_idle: Annotated[float, typer.Option(metavar="SECONDS", help="How long a socket may have no context.")] = 300,
+    max_stall: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long a client may take to send a request, or to read.")
+    ] = 20,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGIN", help="Let its pages use the server. Repeatable; * for any.")
+    ] = None,
+    log_requests: Annotated[bool, typer.Option(help="Write a line for each request to standard error.")] = True,
+    log_text: Annotated[bool, typer.Option("--log-text", help="Put what is spoken in that line too.")] = False,
+    voice_objects: Annotated[
+        bool, typer.Option("--voice-objects", help="List voices as {id, name}, as Open WebUI reads them.")
+    ] = False,
     drain: Annotated[int, typer.Option(metavar="SECONDS", help="How long requests may go on after SIGTERM.")] = 30,
     low_memory: LowMemory = False,
     device: Device = None,
 ) -> None:
-    """Serve OpenAI's speech API from a bundle."""
+    """Serve OpenAI's and Cartesia's speech APIs from a bundle, with a page to try them."""
     try:
-        import uvicorn
-
         from ..runtime.server.app import create_app
-        from ..runtime.server.service import Limits
+        from ..runtime.server.limits import Limits
+        from ..runtime.server.listener import Listener
+        from ..runtime.server.log import log_to_stderr
     except ImportError as error:
         raise Error(f"Serving needs {error.name}. Install framekiln's `serve` extra.") from error
 
-    limits = Limits(max_text, max_body, max_queue)
+    limits = Limits(max_text, max_body, max_queue, max_message, max_contexts, max_ahead, max_idle, max_stall)
+    _allow_many_connections()
     with _bound(host, port) as listener:
         model = load_model(bundle, device, slots, low_memory=low_memory)
-        app = create_app(model, voices=voices, api_key=api_key, limits=limits)
+        app = create_app(
+            model,
+            voices=voices,
+            api_key=api_key,
+            limits=limits,
+            allow_origins=allow_origin or (),
+            log_text=log_text,
+            voice_objects=voice_objects,
+        )
+        log_to_stderr(requests=log_requests)
         gc.freeze()  # a full collection of torch's objects and the model's would hold up every stream
         try:
             listener.listen(2048)
@@ -54,8 +82,16 @@ def serve(
         if api_key is None and listener.getsockname()[0] not in ("127.0.0.1", "::1"):
             note("warning: anyone who can reach this address may use the server. Set --api-key.")
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn drains, and then raises the signal again
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=drain)
-        uvicorn.Server(config).run([listener])
+        Listener(app, drain).run([listener])
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 descriptors is there for old programs, and any process may lift it."""
+    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS no such hard one
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _bound(host: str, port: int) -> socket.socket:

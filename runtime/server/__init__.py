@@ -1,1 +1,1 @@
-"""OpenAI's speech API over a loaded bundle."""
+"""A loaded bundle behind OpenAI's and Cartesia's speech APIs."""

@@ -1,6 +1,7 @@
 """The same app as a Ray Serve deployment, with one replica a device."""
 
 import os
+from dataclasses import fields
 from typing import Any
 
 from fastapi import FastAPI
@@ -9,9 +10,12 @@ from ray import serve
 from ...artifacts.errors import Error, unknown
 from ..model import load
 from .app import create_app
-from .service import Limits
+from .limits import Limits
+from .log import log_to_stderr
 
-_ARGUMENTS = ("bundle", "replicas", "device", "slots", "low_memory", "voices", "max_text", "max_body", "max_queue")
+_APP_S = ("voices", "allow_origins", "log_text", "voice_objects")
+_LIMITS = tuple(f"max_{limit.name}" for limit in fields(Limits))
+_ARGUMENTS = ("bundle", "replicas", "device", "slots", "low_memory", *_APP_S, *_LIMITS)
 
 
 class _Speech:
@@ -20,7 +24,9 @@ class _Speech:
         model = load(arguments["bundle"], arguments.get("device"), arguments.get("slots"), low_memory=low_memory)
         limits = Limits(**{name[4:]: value for name, value in arguments.items() if name.startswith("max_")})
         key = os.environ.get("FRAMEKILN_API_KEY")
-        self._app = create_app(model, voices=arguments.get("voices"), api_key=key, limits=limits)
+        options = {name: arguments[name] for name in _APP_S if name in arguments}
+        self._app = create_app(model, api_key=key, limits=limits, **options)
+        log_to_stderr(requests=True)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

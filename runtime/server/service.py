@@ -1,115 +1,105 @@
 """A model behind the routes: its queue, its voices, and whether it is fit to serve."""
 
 import asyncio
-import io
 import logging
 import threading
-from collections.abc import AsyncGenerator, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
-from ...artifacts.errors import Error, UnknownError, check_count
-from ..audio import Audio
+from ...artifacts.errors import UnknownError
 from ..model import Model
-from ..scheduling.handle import Handle
+from .errors import RefusalError, shutting_down
+from .intake import Intake
+from .limits import Limits
 from .metrics import Meters
-from .requests import RefusalError, SpeechRequest, not_taken, read_data_url
 from .voices import Voices
 
+__all__ = ["Limits", "Service"]
+
 _RETRY = 1.0  # seconds between trials after a failure
-
-
-@dataclass(frozen=True)
-class Limits:
-    text: int = 4096  # characters
-    body: int = 10 * 2**20  # bytes, which is what bounds a clip before it is decoded
-    queue: int = 64  # requests beyond the slots
-
-    def __post_init__(self) -> None:
-        for name, least in (("text", 1), ("body", 1), ("queue", 0)):
-            check_count(f"The limit on the {name}", getattr(self, name), least)
+_HINTS = {"instruction": "male", "language": "en"}  # settings that clients send to any model, with a value to try
 
 
 class Service:
-    def __init__(self, model: Model, limits: Limits, voices: Path | None = None) -> None:
-        _speak_a_frame(model)  # warms up, and refuses a bundle that cannot speak
-        model.load_encoder()
+    """Only the event loop's thread changes it, but for `failure`."""
+
+    def __init__(
+        self, model: Model, limits: Limits, voices: Path | None = None, *, normalize: object, log_text: bool = False
+    ) -> None:
         self.model = model
         self.limits = limits
+        self.normalize = normalize
+        self.log_text = log_text
+        # This warms up, and refuses a bundle that cannot speak.
+        self.first_speech = model.speak("Hello.", min_frames=1, max_frames=1)
+        model.load_encoder()
+        self.unused_hints = [name for name, value in _HINTS.items() if not _takes(model, name, value)]
         self.voices = Voices(model, voices)
-        self.open = 0  # requests
+        self.open = 0  # requests and contexts
+        self.body_bytes = 0  # of the requests that are being read
+        self.sockets: set[Callable[[], None]] = set()  # what tells each that the server is draining
+        self.draining = False
         self.failure: BaseException | None = None  # what broke the model, until a trial request works again
-        self.meters = Meters(model, lambda: self.open)
+        self.meters = Meters(model, lambda: self.open, lambda: len(self.sockets))
+        # Apart, so that a sentence never waits for a page of text, nor either for a clip.
+        self.short_texts = Intake("intake", 4)
+        self.long_texts = Intake("long-intake", 2)
+        self.clips = Intake("clip-intake", 2)
         self._closed = threading.Event()
-        self._intake = ThreadPoolExecutor(1, "framekiln-intake")
         self._trials: threading.Thread | None = None
 
-    def close(self) -> None:
+    @property
+    def places(self) -> int:
+        return self.model.slots + self.limits.queue
+
+    def drain(self) -> None:
+        """Take nothing new, and have each socket close once its contexts have ended."""
+        self.draining = True
+        for notify in list(self.sockets):
+            notify()
+
+    async def close(self) -> None:
         self._closed.set()
+        await asyncio.gather(self.short_texts.close(), self.long_texts.close(), self.clips.close())
         if self._trials is not None:
             self._trials.join()
-        self._intake.shutdown()
+
+    def check_room(self) -> None:
+        if self.open >= self.places:
+            raise RefusalError(429, f"This server has {self.open} requests under way. Try again shortly.")
+
+    def admit(self, *, streamed: bool) -> None:
+        """Take a place in the queue, which `release` gives up."""
+        if self.draining:
+            raise shutting_down()
+        self.check_room()
+        if streamed and self.model.overloaded:
+            raise RefusalError(429, "This server cannot feed another stream in real time. Try again shortly.")
+        self.open += 1
+
+    def release(self) -> None:
+        self.open -= 1
 
     @contextmanager
-    def place(self) -> Iterator[None]:
-        """A place in the queue. Only the event loop's thread counts them."""
-        if self.open >= self.model.slots + self.limits.queue:
-            raise RefusalError(429, f"This server has {self.open} requests under way. Try again shortly.")
-        self.open += 1
+    def place(self, *, streamed: bool = False) -> Iterator[None]:
+        self.admit(streamed=streamed)
         try:
             yield
         finally:
-            self.open -= 1
+            self.release()
 
-    async def submit(self, request: SpeechRequest) -> Handle:
-        """Requests with no clip to wait for share one thread. Many would crowd the scheduler out of the interpreter."""
-        threads = None if request.ref_audio else self._intake
-        return await asyncio.get_running_loop().run_in_executor(threads, self._submit, request)
-
-    def _submit(self, request: SpeechRequest) -> Handle:
-        """Check a request, encode its clip and queue it. This blocks."""
-        if len(request.input) > self.limits.text:
-            raise Error(
-                f"input has {len(request.input)} characters, and this server takes {self.limits.text}. Split it."
-            )
-        name = request.voice if isinstance(request.voice, str | None) else request.voice.id
-        voice = io.BytesIO(read_data_url(request.ref_audio)) if request.ref_audio else self.voices.get(name)
-        settings = {"min_frames": 1} | request.settings() | {"voice": voice}  # no format can hold nothing
-        if request.speed != 1 and self.tempo(request) == 1:
-            settings["speed"] = request.speed
-        try:
-            return self.model.submit(request.input, audio=True, stream=request.stream, keep=False, **settings)
-        except UnknownError as error:
-            if not error.what.startswith("setting"):
-                raise
-            raise not_taken(error.name) from error
-
-    def tempo(self, request: SpeechRequest) -> float:
-        """The change of speed that is left to the encoder. A masked model sets its own pace, which sounds better."""
-        free_length = request.duration is None and request.frames is None
-        return 1.0 if self.model.manifest.plan.decoder.masked and free_length else request.speed
-
-    async def pieces(self, handle: Handle) -> AsyncGenerator[Audio, None]:
-        """A request's audio. Closing this cancels it."""
-        try:
-            with handle:
-                async for piece in handle:
-                    assert isinstance(piece, Audio)
-                    yield piece
-        except Error as error:
-            if handle.failure is not None and self.failure is None:
-                self.failure = handle.failure
-                self._trials = threading.Thread(target=self._try_until_fit, name="framekiln-trial", daemon=True)
-                self._trials.start()
-            raise RefusalError(500, str(error)) from error
+    def report_failure(self, failure: BaseException) -> None:
+        if self.failure is None:
+            self.failure = failure
+            self._trials = threading.Thread(target=self._try_until_fit, name="framekiln-trial", daemon=True)
+            self._trials.start()
 
     def _try_until_fit(self) -> None:
         """A server that is not ready gets no requests to prove itself on, so it makes its own."""
         while not self._closed.wait(_RETRY):
             try:
-                _speak_a_frame(self.model)
+                self.model.speak("Hello.", min_frames=1, max_frames=1)
             except Exception:
                 logging.getLogger("framekiln").exception("A trial request failed")
             else:
@@ -117,5 +107,9 @@ class Service:
                 return
 
 
-def _speak_a_frame(model: Model) -> None:
-    model.speak("Hello.", min_frames=1, max_frames=1)
+def _takes(model: Model, setting: str, value: object) -> bool:
+    try:
+        model.check_settings(audio=True, **{setting: value})
+    except UnknownError as error:
+        return error.name != setting
+    return True

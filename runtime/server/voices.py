@@ -1,106 +1,145 @@
 """The voices that a server knows by name."""
 
+import errno
+import logging
 import re
-from functools import lru_cache
+import threading
+import unicodedata
+from functools import lru_cache, partial
 from pathlib import Path
 
 from ...artifacts.errors import Error, unknown
 from ..model import Model
 from ..voice import Voice, is_saved_voice
-from .requests import RefusalError
+from .errors import RefusalError
+from .voice_folder import SAVED, read_clips
 
-# Clients that allow only OpenAI's names get the voice called `default`, or else the model's own choice.
-ALIASES = (
-    "alloy",
-    "ash",
-    "ballad",
-    "cedar",
-    "coral",
-    "echo",
-    "fable",
-    "marin",
-    "nova",
-    "onyx",
-    "sage",
-    "shimmer",
-    "verse",
-)
 DEFAULT = "default"
-_NAME = re.compile(r"\w[\w .-]{0,49}")
-_CLIPS = (".wav", ".flac", ".mp3", ".ogg")
-_SAVED = ".voice"
+# The names that clients of OpenAI and of Cartesia come with. They mean the default, unless a voice has the name.
+_ALIAS = re.compile(
+    rf"{DEFAULT}|alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse"
+    r"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+)
+_NAME = re.compile(r"\w[\w .\u200c\u200d-]*")
+_LONGEST_NAME = 50
 _MOST = 1024
+_SAMPLE = "Hello there, it is good to hear from you this morning."
+_SAMPLE_FRAMES = 64  # about 5 s
 
 
 class Voices:
-    """With a folder, its clips are encoded at the start, and uploads are saved there for all servers that share it."""
+    """With a folder, its clips are encoded at the start, and uploads are saved there for all servers that share it.
+
+    Any thread may call it, and any call may wait for the disk.
+    """
 
     def __init__(self, model: Model, folder: Path | None) -> None:
         self._folder = folder
-        self._voices = dict[str, Voice]()
-        if folder is not None and not folder.is_dir():
-            raise Error(f"{folder} is not a folder. Create it, or leave out --voices.")
-        for path in sorted(folder.iterdir()) if folder else ():
-            if path.suffix.lower() in _CLIPS:
-                try:
-                    words = path.with_suffix(".txt")
-                    transcript = words.read_text("utf-8-sig").strip() if words.is_file() else None
-                    self._voices[path.stem] = model.encode_voice(path, transcript)
-                    model.check_settings(audio=True, voice=self._voices[path.stem])
-                except (Error, OSError, UnicodeError) as error:
-                    raise Error(f"Cannot offer {path}, with any UTF-8 transcript beside it: {error}") from error
+        self._voices = {} if folder is None else read_clips(model, folder)
+        self._changing = threading.Lock()
+        self._load = lru_cache(_MOST)(_load)
+        self.own = lru_cache(64)(partial(_own_voice, model))
+        self.own(None)
 
     def names(self) -> list[str]:
-        saved = (path.stem for path in self._folder.glob(f"*{_SAVED}")) if self._folder else ()
-        return sorted({*self._voices, *filter(_NAME.fullmatch, saved)})
+        saved = (path.stem for path in self._folder.glob(f"*{SAVED}")) if self._folder else ()
+        return sorted({*self._voices, *filter(_is_name, saved)})
 
     def get(self, name: str | None) -> Voice | None:
+        """None for the default, if no voice is called that."""
         voice = self._find(name or DEFAULT)
-        if voice:
+        if voice or name in (None, "", DEFAULT):
             return voice
-        if name and name not in (DEFAULT, *ALIASES):
-            raise unknown("voice", name[:50], {DEFAULT, *self.names()})
+        if not _ALIAS.fullmatch(name):
+            raise RefusalError(400, str(unknown("voice", name[:_LONGEST_NAME], {DEFAULT, *self.names()})), "voice")
         return self._find(DEFAULT)
 
-    def add(self, name: str, voice: Voice) -> None:
-        if not _NAME.fullmatch(name):
-            raise Error("A voice's name has 1 to 50 letters, digits, spaces, dots, dashes and underscores.")
-        if name in (names := self.names()):
+    def check_new(self, name: str) -> None:
+        if not _is_name(name):
+            rule = f"A voice's name has 1 to {_LONGEST_NAME} letters, digits, spaces, dots, dashes and underscores."
+            raise RefusalError(400, rule, "name")
+        names = self.names()
+        if _composed(name) in map(_composed, names):
             raise RefusalError(409, f"There is a voice called {name!r} already. Delete it, or choose another name.")
         if len(names) >= _MOST:
             raise Error(f"This server has its {_MOST} voices. Delete one first.")
-        path = self._saved(name)
-        if path:
-            voice.save(path)
-        else:
-            self._voices[name] = voice
+
+    def add(self, name: str, voice: Voice) -> None:
+        with self._changing:
+            self.check_new(name)
+            if self._folder is None:
+                self._voices = self._voices | {_composed(name): voice}
+                return
+            try:
+                voice.save(self._folder / f"{_composed(name)}{SAVED}")
+            except Error as error:
+                raise _disk_failure(error.__cause__ or error) from error
 
     def remove(self, name: str) -> None:
-        path = self._saved(name)
-        if path and is_saved_voice(path):
-            path.unlink(missing_ok=True)
-        elif self._folder is not None or self._voices.pop(name, None) is None:
-            raise RefusalError(404, f"No voice called {name[:50]!r} was uploaded.")
+        with self._changing:
+            path = self._saved(name)
+            if path and is_saved_voice(path):
+                try:
+                    path.unlink(missing_ok=True)
+                except OSError as error:
+                    raise _disk_failure(error) from error
+            elif self._folder is None and _composed(name) in self._voices:
+                self._voices = {other: voice for other, voice in self._voices.items() if other != _composed(name)}
+            else:
+                raise RefusalError(404, f"No voice called {name[:_LONGEST_NAME]!r} was uploaded.")
 
     def _find(self, name: str) -> Voice | None:
         path = self._saved(name)
+        if path is None:
+            return self._voices.get(_composed(name))
         try:
-            return _loaded(path, _version(path)) if path and path.is_file() else self._voices.get(name)
-        except Error as error:  # whose message has the server's path
-            raise Error(
-                f"The voice {name!r} is damaged. Remove its file from the server, and upload it again."
-            ) from error
+            status = path.stat()
+            return self._load(path, status.st_ino, status.st_mtime_ns, status.st_size)
+        except (Error, OSError) as error:  # whose message has the server's path
+            cure = "Remove its file from the server, and upload it again."
+            raise Error(f"The voice {name!r} is damaged. {cure}") from error
 
     def _saved(self, name: str) -> Path | None:
-        return self._folder / f"{name}{_SAVED}" if self._folder and _NAME.fullmatch(name) else None
+        """The file of an upload. Its accents may be decomposed, as some systems write them."""
+        if self._folder is None or not _is_name(name):
+            return None
+        spellings = dict.fromkeys((name, _composed(name), unicodedata.normalize("NFD", name)))
+        files = (f"{spelling}{SAVED}" for spelling in spellings)
+        paths = (self._folder / file for file in files if len(file.encode()) <= 255)
+        return next(filter(Path.is_file, paths), None)
 
 
-def _version(path: Path) -> tuple[int, ...]:
-    """What changes when another server replaces the file."""
-    status = path.stat()
-    return status.st_ino, status.st_mtime_ns, status.st_size
-
-
-@lru_cache(_MOST)
-def _loaded(path: Path, version: tuple[int, ...]) -> Voice:
+def _load(path: Path, *version: int) -> Voice:
+    """`version` is for the cache: it changes when any server replaces the file."""
     return Voice.load(path)
+
+
+def _own_voice(model: Model, instruction: object) -> Voice:
+    """A speaker of the model's choosing, the same on every start: its saying of one sentence, to be cloned."""
+    decoder = model.manifest.plan.decoder
+    settings: dict[str, object] = {} if instruction is None else {"instruction": instruction}
+    if not decoder.masked:  # which needs the sentence whole, and its words
+        most = max(1, min(_SAMPLE_FRAMES, decoder.context // 8))
+        settings |= {"min_frames": (most + 1) // 2, "max_frames": most}
+    codes = model.generate(_SAMPLE, seed=0, n=None, **settings).codes
+    assert codes is not None
+    return Voice(codes, _SAMPLE if decoder.masked else None)
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)
+
+
+def _is_name(name: str) -> bool:
+    """Python's idea of a letter leaves out the vowel signs of Hindi and Thai, and any accent that stands apart."""
+    composed = _composed(name)
+    letters = "".join(character for character in composed if not unicodedata.category(character).startswith("M"))
+    return min(len(name), len(composed)) <= _LONGEST_NAME and bool(_NAME.fullmatch(letters))
+
+
+def _disk_failure(cause: BaseException) -> RefusalError:
+    """The log gets the path, and the client does not."""
+    logging.getLogger("framekiln").error("Cannot change the folder of voices: %s", cause)
+    if getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RefusalError(507, "The server has no room for this voice. Delete one, or have its operator free space.")
+    return RefusalError(500, "The server cannot change its folder of voices. Have its operator look at the log.")

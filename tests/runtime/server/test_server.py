@@ -6,74 +6,22 @@ import http.client
 import io
 import json
 import random
-import re
 import shutil
 import signal
 import socket
-import subprocess
-import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 
-import av
 import numpy as np
 import openai
 import pytest
 import soundfile
-import soxr
 import torch
-import uvicorn
-from support import NANO, TEXT, assert_within, engine_of, eventually, free_slots
+from support import TEXT, assert_within, engine_of, eventually, free_slots
+from support.server import CLIP, FIXED, KEY, LONG, as_pcm, commanded, decoded, serving
 
 import framekiln
 from framekiln.runtime.execution.graphs import Graphs
-from framekiln.runtime.server.app import create_app
 from framekiln.runtime.server.service import Limits
-
-KEY = "s3cret"
-FIXED = {"seed": 1, "min_frames": 20, "max_frames": 20}
-LONG = {"input": "Fires sing red. " * 200, "min_frames": 100, "max_frames": 100, "response_format": "pcm"}
-CLIP = NANO / "reference.wav"
-
-
-class Server:
-    def __init__(self, port, model=None, service=None):
-        self.port, self.model, self.service = port, model, service
-
-    @contextmanager
-    def open(self, body=None, path="/v1/audio/speech", key=KEY, method=None):
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
-            content = json.dumps(body) if isinstance(body, dict) else body
-            connection.request(
-                method or ("GET" if body is None else "POST"), path, content, {"authorization": f"Bearer {key}"}
-            )
-            with closing(connection.getresponse()) as response:
-                yield response
-
-    def ask(self, *arguments, **options):
-        with self.open(*arguments, **options) as response:
-            return response.status, response.read()
-
-    def client(self):
-        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=KEY, max_retries=0)
-
-
-@contextmanager
-def serving(bundle, **options):
-    model = framekiln.load(bundle)
-    app = create_app(model, api_key=KEY, **options)
-    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
-        listener.bind(("127.0.0.1", 0))
-        listener.listen(128)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield Server(listener.getsockname()[1], model, app.state.service)
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -91,18 +39,6 @@ def server(cpu_bundle, voices):
 
 def samples_of(content):
     return torch.from_numpy(soundfile.read(io.BytesIO(content), dtype="float32")[0]).T
-
-
-def decoded(content):
-    """Mono samples at 24 kHz."""
-    with av.open(io.BytesIO(content)) as file:
-        resampler = av.AudioResampler("flt", "mono", 24000)
-        parts = [part.to_ndarray()[0] for frame in (*file.decode(audio=0), None) for part in resampler.resample(frame)]
-    return np.concatenate(parts)
-
-
-def as_pcm(audio):
-    return soxr.resample(audio.waveform.clamp(-1, 1).mean(0).numpy(), audio.sample_rate, 24000)
 
 
 def test_the_openai_client(server, cpu_nano):
@@ -174,7 +110,7 @@ def test_voices(server, cpu_nano, voices):
         return server.client().post("/audio/voices", cast_to=object, options=options, **form)
 
     assert_within(samples_of(speak(voice={"id": upload("ben")["id"]})[1]), wanted, 1e-4)
-    assert json.loads(server.ask(path="/v1/audio/voices")[1]) == {"voices": ["anna", "ben"]}
+    assert json.loads(server.ask(path="/v1/audio/voices")[1])["voices"] == ["anna", "ben"]
     assert framekiln.Voice.load(voices / "ben.voice").transcript == "We hear birds. "
     for name, refusal in (("anna", openai.ConflictError), ("../ben", openai.BadRequestError)):
         with pytest.raises(refusal):
@@ -187,13 +123,21 @@ BAD = [
     (b"{", 400, "Invalid JSON"),
     (b"[]", 400, "object"),
     ({}, 400, "input: Field required"),
-    ({"input": "..."}, 400, "nothing to say"),
+    ({"input": ""}, 400, "is empty"),
     ({"input": "a" * 4097}, 400, "takes 4096"),
     ({"input": TEXT, "temprature": 1}, 400, "Did you mean 'temperature'"),
     ({"input": TEXT, "top_p": 7}, 400, "top_p must be"),
     ({"input": TEXT, "speed": 9}, 400, "speed"),
     ({"input": TEXT, "response_format": "midi"}, 400, "'pcm'"),
-    ({"input": TEXT, "instructions": "Whisper."}, 400, "does not take instructions"),
+    ({"input": TEXT, "sound_event": "A bell."}, 400, "does not take sound_event"),
+    ({"input": TEXT, "sample_rate": 4000}, 400, "sample_rate: Input should be greater than or equal to 8000"),
+    ({"input": TEXT, "response_format": "opus", "sample_rate": 22050}, 400, "Choose from: 8000, 12000"),
+    ({"input": TEXT, "voice": {"id": 7}}, 400, "voice"),
+    ({"input": TEXT, "ref_text": "a" * 4097}, 400, "ref_text: String should have at most 4096"),
+    ({"input": TEXT, "top_k": ["a"] * 10_000}, 400, "top_k takes"),
+    ({"input": TEXT} | dict.fromkeys(map(str, range(5000)), 0), 400, "fields that are unknown"),
+    (b'{"input": "\\ud800"}', 400, "UTF-8"),
+    (b'{"top_k": ' + b"[" * 50_000, 400, "one JSON object"),
     ({"input": TEXT, "guidance": 2}, 400, "Leave guidance out"),
     ({"input": TEXT, "voice": str(CLIP)}, 400, "Unknown voice"),
     ({"input": TEXT, "ref_audio": str(CLIP)}, 400, "data URL"),
@@ -211,14 +155,6 @@ def test_bad_requests(server, body, status, message):
 
 def test_a_body_of_unstated_length_is_bounded_too(server):
     assert server.ask([b"A" * 60_000] * 2)[0] == 413
-
-
-def test_a_body_that_stalls_gives_its_place_up(server, monkeypatch):
-    monkeypatch.setattr("framekiln.runtime.server.app._PATIENCE", 0.2)
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as caller:
-        caller.request("POST", "/v1/audio/speech", b"{", {"authorization": f"bearer {KEY}", "content-length": "100"})
-        assert caller.getresponse().status == 408
-    eventually(lambda: server.service.open == 0)
 
 
 def test_a_probe_may_ask_for_the_head(server):
@@ -311,16 +247,11 @@ def test_a_thousand_mixed_requests(server, cpu_nano, monkeypatch):
 
 
 def test_the_command_drains_on_sigterm(cpu_bundle):
-    command = [sys.executable, "-m", "framekiln", "serve", cpu_bundle, "--port", "0", "--api-key", KEY]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            server = Server(int(re.search(r"http://127\.0\.0\.1:(\d+)", process.stdout.readline())[1]))
-            with server.open(LONG | {"input": LONG["input"][:400], "seed": 0, "stream_format": "sse"}) as response:
-                process.send_signal(signal.SIGTERM)
-                assert b"speech.audio.done" in response.read()
-            assert process.wait(60) == 0
-        finally:
-            process.kill()
+    with commanded(cpu_bundle) as server:
+        with server.open(LONG | {"input": LONG["input"][:400], "seed": 0, "stream_format": "sse"}) as response:
+            server.process.send_signal(signal.SIGTERM)
+            assert b"speech.audio.done" in response.read()
+        assert server.process.wait(60) == 0
 
 
 def test_what_the_command_refuses(run, server, cpu_bundle, text_bundle):

@@ -1,0 +1,1 @@
+"""What the HTTP routes share: reading a body, and answering with speech."""

@@ -1,0 +1,1 @@
+"""A file for each API. They only translate."""

@@ -1,0 +1,53 @@
+"""The clips in a `--voices` folder. What cannot be offered is passed over with a note, and stops nothing."""
+
+import logging
+import unicodedata
+from pathlib import Path
+
+from ...artifacts.errors import Error
+from ..model import Model
+from ..voice import Voice
+
+SAVED = ".voice"
+_TRANSCRIPT = ".txt"
+_LOSSLESS = (".wav", ".flac")  # of clips with one name, these go first
+
+
+def read_clips(model: Model, folder: Path) -> dict[str, Voice]:
+    try:
+        files = sorted(path for path in folder.iterdir() if not path.is_dir() and path.suffix != SAVED)
+    except OSError as error:
+        raise Error(f"{folder} is not a folder that can be read. Create it, or leave out --voices.") from error
+    transcripts = {_name_of(path): path for path in files if path.suffix.lower() == _TRANSCRIPT}
+    clips = [path for path in files if path.suffix.lower() != _TRANSCRIPT]
+    voices: dict[str, Voice] = {}
+    for path in sorted(clips, key=lambda path: path.suffix.lower() not in _LOSSLESS):
+        name = _name_of(path)
+        try:
+            if name.startswith("."):
+                raise Error("It is a hidden file.")
+            if any(unicodedata.category(character) == "Cs" for character in name):
+                raise Error("Its name is not UTF-8. Rename it.")
+            if name in voices:
+                raise Error(f"Another clip is the voice {name!r}. Rename one of them.")
+            voice = model.encode_voice(path, _read_transcript(transcripts[name]) if name in transcripts else None)
+            model.check_settings(audio=True, voice=voice)
+            voices[name] = voice
+        except Error as error:
+            logging.getLogger("framekiln").warning("Skipping %r in the folder of voices. %s", path.name, error)
+    return voices
+
+
+def _name_of(path: Path) -> str:
+    return unicodedata.normalize("NFC", path.stem)
+
+
+def _read_transcript(path: Path) -> str | None:
+    try:
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise Error(f"Its transcript cannot be read: {error}. Save that as UTF-8.") from error
+    if "\0" in text:
+        raise Error("Its transcript is not UTF-8 text. Save that as UTF-8.")
+    return text.strip() or None
