@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ..artifacts.errors import Error
+from ..runtime.text.files import read_text_file
 from .journal import Journal, Record
-from .shared import note, read_input
+from .shared import note
 
 if TYPE_CHECKING:
     from ..runtime.model import Model
@@ -32,11 +33,7 @@ class _Line:
 
 def read_requests(source: Path) -> str:
     """The text of a file of requests. It is read before the model loads, so that a bad one is refused at once."""
-    try:
-        with source.open("rb") as file:
-            text = read_input(file, str(source))
-    except OSError as error:
-        raise Error(f"Cannot read {source}: {error.strerror}. Check the path.") from error
+    text = read_text_file(source)
     if not text.strip() or re.match(r'\s*\[\s*["{]', text):
         raise Error(f"{source} is empty or a JSON array. Put one request on each line, as text or a JSON object.")
     return text

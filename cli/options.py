@@ -1,18 +1,16 @@
 """The options of `speak` and `generate` that are settings of the library, made from their declarations."""
 
 import inspect
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..artifacts.errors import Error
 from ..runtime.settings.kinds import MaskedValues, PromptFields, TokenValues, Values
 from ..runtime.settings.reading import merged_rules, rules_of
-from ..runtime.settings.rules import Clips, Control, Function, Ids, Opaque, PerCodebook, Rule, SecondPrompt
-from .shared import numbers
+from ..runtime.settings.rules import Clips, Control, Ids, Normalizer, Opaque, PerCodebook, Rule, SecondPrompt
+from .shared import NORMALIZE_METAVAR, normalizer, numbers
 
 Command = Callable[..., None]
 _MODELS = {PromptFields: "Local and v1.5", MaskedValues: "OmniVoice", TokenValues: "Text models"}
@@ -74,8 +72,8 @@ def _form(rule: Rule) -> tuple[object, str | None]:
             return int, None
         case Clips():
             return list[Path], "CLIP"
-        case Function():
-            return str, "MODULE:FUNCTION"
+        case Normalizer():
+            return str, NORMALIZE_METAVAR
         case Opaque():
             return str, None
     return rule.json_type, None
@@ -89,11 +87,8 @@ def _value(name: str, rule: Rule, parsed: object) -> object:
             return values[0] if len(values) == 1 else values
         case Clips(), [*clips]:
             return clips
-        case Function(), str(text):
-            try:
-                return pkgutil.resolve_name(text)
-            except Exception as error:  # importing the user's module can fail in any way
-                raise Error(f"{option} takes MODULE:FUNCTION of an installed module: {error}.") from error
+        case Normalizer(), str(text):
+            return normalizer(text)
         case SecondPrompt(), _:
             return {"instruction": parsed}
     return parsed

@@ -9,11 +9,12 @@ import typer
 
 from ..artifacts.errors import Error
 from ..runtime.settings.kinds import KINDS, SPEECH_KINDS
+from ..runtime.text.files import read_stream
 from .batch import fields_of, generate_file, read_requests, speak_file
 from .journal import Record
 from .options import SettingOptions
 from .process import write_output
-from .shared import AsJson, BundlePath, Device, LowMemory, Slots, load_model, note, print_json, read_input
+from .shared import AsJson, BundlePath, Device, LowMemory, Slots, load_model, note, print_json
 
 if TYPE_CHECKING:
     from ..runtime.audio import Audio
@@ -165,7 +166,7 @@ def _text(argument: str | None, source: Path | None, *, raw: bool = False) -> st
         return argument or ""
     if sys.stdin is None:
         raise Error("Standard input is closed. Pipe a text in, or give one in place of -.")
-    text = read_input(sys.stdin.buffer, "Standard input")
+    text = read_stream(sys.stdin.buffer, "Standard input")
     return text.removesuffix("\n") if raw else text.strip()
 
 

@@ -1,13 +1,15 @@
 """Arguments and output that several commands have in common."""
 
+import pkgutil
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, BinaryIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
 
 from ..artifacts.errors import Error
+from ..runtime.settings.rules import NORMALIZERS
 from .process import write_output
 
 if TYPE_CHECKING:
@@ -18,7 +20,10 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
 Slots = Annotated[int | None, typer.Option(help="Requests under way at once. Default: the largest bucket.")]
 LowMemory = Annotated[bool, typer.Option("--low-memory", help="OmniVoice: hold only weights between requests.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_MOST_INPUT = 256 * 2**20  # bytes
+NORMALIZE_METAVAR = "auto|none|MODULE:FUNCTION"
+Normalize = Annotated[
+    str, typer.Option(metavar=NORMALIZE_METAVAR, help="auto reads markdown, numbers and dates as a person would.")
+]
 
 
 def note(message: str) -> None:
@@ -33,25 +38,6 @@ def load_model(bundle: str, device: str | None, slots: int | None = None, *, low
     if model.manifest.random_weights:
         note("warning: this bundle has random weights, so its output is noise.")
     return model
-
-
-def read_input(file: BinaryIO, name: str) -> str:
-    """The text of a file or a pipe. One that is too large is refused without being read to its end."""
-    try:
-        data = file.read(_MOST_INPUT + 1)
-    except OSError as error:
-        raise Error(f"{name} cannot be read: {error.strerror}. Give a text file.") from error
-    if len(data) > _MOST_INPUT:
-        raise Error(f"{name} is larger than the limit of {_MOST_INPUT // 2**20} MiB. Split it.")
-    return read_text(data, name)
-
-
-def read_text(data: bytes, name: str) -> str:
-    try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise Error(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def print_json(value: object) -> None:
@@ -74,6 +60,20 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_row(*row)
     print()
     Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def normalizer(text: str) -> str | Callable[[str], str]:
+    """Parse --normalize into the library's `normalize` setting."""
+    if text.lower() in NORMALIZERS:
+        return text.lower()
+    wanted = "--normalize takes auto, none, or MODULE:FUNCTION of an installed module"
+    try:
+        function = pkgutil.resolve_name(text)
+    except Exception as error:  # importing the user's module can fail in any way
+        raise Error(f"{wanted}: {error}.") from error
+    if not callable(function):
+        raise Error(f"{wanted}, and {text} is no function.")
+    return function
 
 
 def numbers(option: str, text: str) -> list[int | float]:

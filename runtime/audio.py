@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
@@ -18,6 +19,8 @@ from .segments import Segment
 _FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 _WRITE_BLOCK = 2**16  # libsndfile's Vorbis encoder overflows the stack on one long write
 _DENSEST = 8 * 96000  # samples a second, so that a small file cannot unpack into gigabytes
+_NO_OTHER_FILES = {"protocol_whitelist": "none"}  # or a playlist could have FFmpeg open the paths and URLs in it
+_CLIP_CURE = "Export it again, as wav, flac, mp3, m4a, ogg or webm."
 _SILENCE = 1e-4  # -80 dBFS, about three steps of 16-bit audio
 
 
@@ -115,24 +118,42 @@ def read_clip(clip: Clip, codec: Codec, most_frames: int, *, level: bool = False
 
 def _read_file(path: Path, seconds: float) -> tuple[Tensor, int]:
     try:
-        with path.open("rb") as raw:  # by descriptor, so that the content decides the format and not the file's name
-            return _read_sound(raw.fileno(), str(path), seconds)
+        # Opened again by descriptor, so that the content decides the format and not the file's name.
+        with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+            return _read_sound(file, str(path), seconds)
     except (OSError, ValueError) as error:
         raise Error(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
 
 
-def _read_sound(source: int | io.BytesIO, name: str, seconds: float) -> tuple[Tensor, int]:
-    """No more than a sample beyond `seconds` is read."""
-    import soundfile
+def _read_sound(source: BinaryIO, name: str, seconds: float) -> tuple[Tensor, int]:
+    """The first sound track, read to its end whatever length it states, or until it has passed `seconds`."""
+    import av
 
+    blocks = []
+    samples = 0
+    rate = 1
     try:
-        with soundfile.SoundFile(source, closefd=False) as file:
-            if file.samplerate * file.channels > _DENSEST:
-                raise Error(f"Cannot read {name}: it has too many channels or too high a rate. Export it as stereo.")
-            samples = file.read(int(seconds * file.samplerate) + 1, dtype="float32", always_2d=True)
-            return torch.from_numpy(samples).T, file.samplerate
-    except soundfile.LibsndfileError as error:
-        raise Error(f"Cannot read {name} as audio: {error.error_string} Use wav, flac, mp3 or ogg.") from error
+        with av.open(source, "r", container_options=_NO_OTHER_FILES, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise Error(f"Cannot read {name} as audio: it has no sound track. {_CLIP_CURE}")
+            as_float = av.AudioResampler("flt")
+            for frame in (frame for coded in container.decode(audio=0) for frame in as_float.resample(coded)):
+                rate = frame.sample_rate
+                if rate * frame.layout.nb_channels > _DENSEST:
+                    cause = "it has too many channels or too high a rate"
+                    raise Error(f"Cannot read {name}: {cause}. Export it as stereo.")
+                blocks.append(torch.from_numpy(frame.to_ndarray()).view(frame.samples, -1))
+                samples += frame.samples
+                if samples > seconds * rate:
+                    break
+            track = container.streams.audio[0]
+            missing = round((track.duration or 0) * (track.time_base or 0) * rate) - samples
+            if blocks and 0 < missing < rate // 100:  # FFmpeg trims a few milliseconds too many off a short ogg
+                blocks.append(torch.zeros((missing, blocks[0].shape[1])))
+    except (av.FFmpegError, OSError, ValueError) as error:
+        cause = "it is damaged, or several files joined" if blocks else "it is empty, damaged or of no known format"
+        raise Error(f"Cannot read {name} as audio: {cause}. {_CLIP_CURE}") from error
+    return torch.cat(blocks).T if blocks else torch.zeros((1, 0)), rate
 
 
 def _from_memory(clip: object) -> tuple[Tensor, int]:

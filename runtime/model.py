@@ -165,9 +165,8 @@ class Model:
 
     def spoken_text(self, text: str, **settings: object) -> list[str]:
         """The chunks that `speak` would say, after `normalize` and the cutting of long text."""
-        prompts = self._need_prompts()
-        requests = prompts.requests(check_text("The text", text), settings, self.encode_voice, None, streamed=False)
-        return list(requests[0].job.texts)
+        chunks = self._need_prompts().chunks(check_text("The text", text), settings, self.encode_voice)
+        return [chunk.text for chunk in chunks]
 
     @overload
     def generate(self, prompt: str | Tensor, *, n: int, **settings: object) -> list[Output]: ...
@@ -265,6 +264,10 @@ class Model:
             codec = self._need_codec()
             check_text("The text", prompt)
         requests = self._need_prompts().requests(prompt, settings, self.encode_voice, codec, streamed=streamed)
+        if requests[0].job.effects.any and not audio:
+            raise Error(
+                "speed and loudness change this model's audio, and not its codes. Leave them out, or use speak."
+            )
         self._pipeline.loop.check_width(max(map(len, requests[0].job.prompts)))
         return list(requests)
 
@@ -281,7 +284,8 @@ class Model:
         prompts = self._need_prompts()
         self._resolve_voice(settings)
         self._pipeline.loop.check_width(prompts.check(settings, self.encode_voice))
-        text = IncrementalText(settings, prompts.sentences, partial(self._requests, audio=True, streamed=streamed))
+        sentences = partial(prompts.sentences, given=settings)
+        text = IncrementalText(settings, sentences, partial(self._requests, audio=True, streamed=streamed))
         return partial(Handle, self._driver, text=text)
 
     def _resolve_voice(self, settings: dict[str, object]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...artifacts.errors import Error
+from ..text.languages import language_name
 from .speech import FIELDS, Script, SpeechPrompts
 
 
@@ -89,6 +90,8 @@ class NanoPrompts(MossPrompts):
 class LocalPrompts(MossPrompts):
     """Numbered speakers, fields as they are given, and all text between two special ids encoded as one string."""
 
+    reads_numbers = True
+
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
         pieces: list[Piece] = []
         for number, codes in enumerate(references, start=1):
@@ -101,10 +104,15 @@ class LocalPrompts(MossPrompts):
 
 
 class LocalV15Prompts(MossPrompts):
-    """References one after another, and trimmed fields."""
+    """References one after another, trimmed fields, and a language by its English name."""
+
+    reads_numbers = True
 
     def _references(self, references: Sequence[Tensor]) -> list[Piece]:
         return [piece for codes in references for piece in self._clip(codes)] or ["None"]
 
     def _fields(self, fields: Mapping[str, str]) -> str:
-        return super()._fields({name: value.strip() for name, value in fields.items() if value.strip()})
+        trimmed = {name: value.strip() for name, value in fields.items() if value.strip()}
+        if "language" in trimmed:
+            trimmed["language"] = language_name(trimmed["language"])
+        return super()._fields(trimmed)

@@ -10,6 +10,8 @@ from ..audio import Clip
 from ..codecs.protocol import AudioCodec
 from ..scheduling.protocols import R_co
 from ..scheduling.requests import ScheduledRequest
+from ..text.chunks import Chunk
+from ..text.sentences import Passage
 from ..voice import Encode
 
 
@@ -24,8 +26,11 @@ class Prompts(Protocol[R_co]):
     def check(self, given: Mapping[str, object], encode: Encode) -> int:
         """Refuse settings that no text could be spoken with. Returns the slots that a chunk would take."""
 
-    def sentences(self, pieces: Iterable[str]) -> Iterator[str]:
-        """Cut a text where a stream may speak what has come so far. The last part is whatever is left."""
+    def sentences(self, pieces: Iterable[str | None], given: Mapping[str, object]) -> Iterator[Passage | None]:
+        """Cut a text where a stream may speak what has come so far, as `whole_sentences` does."""
+
+    def chunks(self, text: str, given: Mapping[str, object], encode: Encode) -> Sequence[Chunk]:
+        """The chunks that `requests` would make of a text. It keeps no prompts, so the text may be a whole book."""
 
     def prepare_clip(self, clip: Clip, codec: Codec, preprocess: bool | None) -> tuple[Tensor, float | None]:
         """The samples [channels, samples] to encode, and the clip's level if the model speaks as loud as it."""

@@ -42,6 +42,7 @@ class SpeechPrompts(ABC):
     """Lays a script out as a model's prompt. Any thread may call it."""
 
     fields: tuple[str, ...] = ()  # those of FIELDS that this family takes
+    reads_numbers = False  # if so, normalize="auto" leaves it numbers, dates, money and abbreviations as they are
 
     def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self.decoder = decoder

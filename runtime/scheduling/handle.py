@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
 
 from ...artifacts.errors import Error
 from ..audio import Audio
+from ..effects import EffectChain
 from ..outputs import Output, Piece, Result, TextPiece
 from .driver import Driver
 from .incremental_text import IncrementalText
@@ -49,6 +50,7 @@ class Handle:
         self._unread: list[ScheduledRequest[Run]] = []  # those of them that may have more to give
         self._pieces: deque[Piece] = deque()  # taken from them, for the caller
         self._kept: dict[int, list[Piece]] = defaultdict(list)  # by candidate
+        self._effects: dict[int, EffectChain] = {}  # by candidate, if it asks for any
         self._earlier = Usage()  # of the sentences before
         self._streaming = True  # until someone waits for the whole
         self._cancelled = False
@@ -204,10 +206,15 @@ class Handle:
         if not self._pieces:
             for request in self._unread.copy():
                 self._take(request)
+            while self._effects and not self._pieces and self._has_news():  # an effect may hold a piece back
+                for request in self._unread.copy():
+                    self._take(request)
             if self._text is not None and not self._unread and not self._text.exhausted:
                 sentence = self._text.next_request()
                 if sentence is not None:
                     self._start([sentence])
+                elif self._text.exhausted:  # what was left had nothing to say
+                    self._give(self._text.ending(), 0)
         return self._pieces.popleft() if self._pieces else None
 
     def _take(self, request: ScheduledRequest[Run]) -> None:
@@ -226,9 +233,15 @@ class Handle:
                 pieces = self._text.end_sentence(request)
             elif not request.gave_pieces:
                 pieces = [request.sink.result(())]
+        self._give(pieces, request.job.candidate)
+
+    def _give(self, pieces: Sequence[Piece], candidate: int) -> None:
+        if self._effects:
+            chain = self._effects[candidate]
+            pieces = [changed for piece in pieces for changed in chain.apply(cast("Audio", piece))]
         self._pieces += pieces
         if self._keep:
-            self._kept[request.job.candidate] += map(_copied, pieces)
+            self._kept[candidate] += map(_copied, pieces)
 
     def _result_of(self, request: ScheduledRequest[Run]) -> Result:
         pieces = self._kept[request.job.candidate]
@@ -239,6 +252,8 @@ class Handle:
             self._earlier = self.usage
         self._unread = list(requests)
         for request in requests:
+            if request.job.effects.any:
+                self._effects.setdefault(request.job.candidate, EffectChain(request.job.effects))
             request.notify = self._notify
             request.streamed = request.streamed and self._streaming
             self._driver.scheduler.submit(request, owner=self)

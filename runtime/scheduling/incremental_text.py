@@ -1,19 +1,22 @@
 """Speech for text that is still being written."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
 from queue import SimpleQueue
 
 from ...artifacts.errors import Error
 from ..audio import Audio
 from ..segments import moved
+from ..text.reading import NothingToSayError
+from ..text.scripts import is_speakable
+from ..text.sentences import Passage
 from .jobs import overall_reason
 from .protocols import Run
 from .requests import ScheduledRequest
 
-Sentences = Callable[[Iterable[str]], Iterator[str]]
+Sentences = Callable[[Iterable[str | None]], Iterator[Passage | None]]
 MakeRequests = Callable[[str, Mapping[str, object]], list[ScheduledRequest[Run]]]
 
 
@@ -31,10 +34,13 @@ class IncrementalText:
         self.cancelled = False  # set before it is closed, so that what is left is not taken for the last sentence
         self.exhausted = False  # whether the last sentence has its request
         self._settings = dict(settings)
-        self._sentences = sentences
         self._requests = requests
-        self._arriving: SimpleQueue[str] = SimpleQueue()
-        self._unspoken = ""
+        self._arriving: SimpleQueue[str | None] = SimpleQueue()  # None is the end
+        self._waited_for: deque[str | None] = deque()  # taken from it by `wait`
+        self._passages = sentences(_arrivals(self._waited_for, self._arriving))
+        self._due: Passage | None = None  # until it has its request
+        self._skipped = ""  # the latest that had nothing to say
+        self._seeks_voice = not settings.get("voice")
         self._chunks = 0
         self._reasons: set[str | None] = set()
         self._pause = 0.0  # seconds of silence before the next piece
@@ -47,7 +53,7 @@ class IncrementalText:
 
     def close(self) -> None:
         self.closed = True
-        self._arriving.put("")  # for a reader that waits
+        self._arriving.put(None)
 
     def wait(self) -> None:
         """Block until there is more text, or none will come."""
@@ -55,22 +61,37 @@ class IncrementalText:
             return
         if self._arriving.empty() and _callers_threads() <= 1:
             raise Error("This request waits for more text, and no other thread could feed it. Call close() first.")
-        self._unspoken += self._arriving.get()
+        self._waited_for.append(self._arriving.get())
 
     def next_request(self) -> ScheduledRequest[Run] | None:
         """The request for the next sentence, once that is known to have ended."""
-        closed = self.closed  # before the queue is emptied, so that nothing can come after
-        if self.cancelled:
+        while not self.cancelled:
+            if self._due is None:
+                self._due = next(self._passages)
+            if self._due is None:
+                break
+            request = self._request_for(self._due)
+            self.exhausted = self._due.last
+            self._due = None
+            if request is not None or self.exhausted:
+                return request
+        return None
+
+    def _request_for(self, passage: Passage) -> ScheduledRequest[Run] | None:
+        """Marks or emoji alone are passed over, unless the whole text has nothing else."""
+        if passage.last and not self._chunks:
+            passage = Passage(passage or self._skipped, last=True)
+        elif not is_speakable(passage):
+            self._skipped = passage or self._skipped
             return None
-        parts = [self._arriving.get() for _ in range(self._arriving.qsize())]
-        self._unspoken = (self._unspoken + "".join(parts)).lstrip()
-        sentence, *more = islice(self._sentences([self._unspoken]), 2)
-        if not more and not closed:
+        try:
+            (request,) = self._requests(passage, self._settings)
+        except NothingToSayError:
+            if passage.last and not self._chunks:
+                raise
+            self._skipped = passage
             return None
-        (request,) = self._requests(sentence, self._settings)
         request.job.first_chunk = self._chunks
-        self._unspoken = self._unspoken[len(sentence) :]
-        self.exhausted = not more
         return request
 
     def relay(self, piece: Audio) -> list[Audio]:
@@ -86,17 +107,32 @@ class IncrementalText:
         return [*pieces, replace(piece, finish_reason=None, segments=segments)]
 
     def end_sentence(self, request: ScheduledRequest[Run]) -> list[Audio]:
-        """Go on from a request that has been read. After the last, gives a piece with the reason and no samples."""
+        """Go on from a request that has been read. Gives what `ending` does."""
         job = request.job
-        if not self._chunks and not self._settings.get("voice"):
+        if self._seeks_voice:
             self._settings.update(job.as_voice())
+            self._seeks_voice = not job.settles_voice
         self._reasons.add(request.finish_reason)
         self._chunks = job.first_chunk + len(job.runs)
         self._pause = job.last_pause
         self._origin = None
+        return self.ending()
+
+    def ending(self) -> list[Audio]:
+        """After the last sentence, a piece with the reason and no samples."""
         if not self.exhausted or self._last is None:
             return []
         return [replace(_silence(self._last, 0), finish_reason=overall_reason(self._reasons))]
+
+
+def _arrivals(taken: deque[str | None], queue: SimpleQueue[str | None]) -> Iterator[str | None]:
+    """The text so far at each look, or None if there is no more yet."""
+    while True:
+        parts = [taken.popleft() for _ in range(len(taken))] + [queue.get() for _ in range(queue.qsize())]
+        if None in parts:
+            yield "".join(filter(None, parts[: parts.index(None)]))
+            return
+        yield "".join(filter(None, parts)) or None
 
 
 def _callers_threads() -> int:

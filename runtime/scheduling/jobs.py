@@ -7,7 +7,8 @@ from typing import Generic, NamedTuple
 
 from torch import Tensor
 
-from ..text.chunks import Chunk
+from ..effects import Effects
+from ..text.chunks import MOST_LEADING, Chunk
 from .protocols import R_co
 
 Branches = list[Tensor]  # a prompt's rows, and with guidance the neutral prompt's
@@ -32,7 +33,9 @@ class Job(ABC, Generic[R_co]):
 
     prompts: Sequence[Branches]  # of each chunk
     chunks: Sequence[Chunk] = ()  # of a speech model's text
-    clones_first: bool = False  # whether the first chunk is the voice of the others, which must then wait for it
+    effects: Effects = field(default_factory=Effects)  # for its handle to apply, outside the rounds
+    clones_first: bool = False  # whether a chunk at its start is the voice of the others, which must wait for it
+    voice_chunk: int = 0  # that one. Each before it is the voice of the next.
     candidate: int = 0
     first_chunk: int = 0  # where it is part of a longer text, so that each chunk has draws of its own
     runs: list[R_co] = field(default_factory=list)
@@ -53,7 +56,17 @@ class Job(ABC, Generic[R_co]):
         """Whether it has another chunk, and that chunk's prompt can be made yet."""
         if len(self.runs) == len(self.prompts):
             return False
-        return not (self.clones_first and self.runs) or self.runs[0].finish_reason is not None
+        return not (self.clones_first and self.runs) or self.runs[self.source_chunk].finish_reason is not None
+
+    @property
+    def source_chunk(self) -> int:
+        """The chunk whose speech is the voice of the next, if it has no other."""
+        return min(len(self.runs) - 1, self.voice_chunk)
+
+    @property
+    def settles_voice(self) -> bool:
+        """Whether `as_voice` will do for all the rest of a longer text. A title is too short for that."""
+        return not (self.chunks and self.chunks[self.voice_chunk].brief) or self.first_chunk >= MOST_LEADING
 
     @property
     def width(self) -> int:
@@ -79,4 +92,4 @@ class Job(ABC, Generic[R_co]):
 
     @abstractmethod
     def as_voice(self) -> dict[str, object]:
-        """The settings that make a later text sound like the first chunk."""
+        """The settings that make a later text sound like this one."""

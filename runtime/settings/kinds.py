@@ -8,7 +8,7 @@ from typing import Annotated
 from msgspec import Struct
 
 from ...artifacts.controls import MOST_STEPS
-from .rules import Choice, Clips, Control, Count, Flag, Function, Ids, Number, PerCodebook, SecondPrompt, Text
+from .rules import Choice, Clips, Control, Count, Flag, Ids, Normalizer, Number, PerCodebook, SecondPrompt, Text
 
 COUNTER_RNG = "counter_cdf_v2"
 LONGEST = 86400  # seconds
@@ -22,7 +22,14 @@ _Voice = Annotated[object, Clips("A sound file or saved voice; one a speaker.", 
 _Transcript = Annotated[
     str | None, Text("What the clip says. MOSS continues it; OmniVoice needs it.", text_only=True, http="ref_text")
 ]
-_Normalize = Annotated[object, Function("Rewrites the text first, as to spell numbers out.", text_only=True)]
+_Normalize = Annotated[
+    object, Normalizer("auto, the default, reads markdown, numbers and dates as a person would.", text_only=True)
+]
+# A stream would wait for the end of each chunk, which a server's clients do not expect.
+_Loudness = Annotated[
+    float | None,
+    Number("The loudness to bring speech to, in LUFS.", -60, -5, text_only=True, audio_only=True, http=False),
+]
 _Language = Annotated[str | None, Text("The language to speak.", text_only=True)]
 _Instruction = Annotated[str | None, Text("How to speak, or in what voice.", text_only=True, http="instructions")]
 _Frames = Annotated[int | None, Count("The duration, in frames.", 1)]
@@ -82,6 +89,11 @@ class FrameValues(FramePartValues, frozen=True, kw_only=True):
     voice: _Voice = None
     transcript: _Transcript = None
     normalize: _Normalize = None
+    # OpenAI's request has a `speed` of its own.
+    speed: Annotated[float, Number("Changes the tempo, and keeps the pitch.", 0.25, 4, text_only=True, http=False)] = (
+        1.0
+    )
+    loudness: _Loudness = None
     # How text is cut is not a client's to say: with tiny chunks, a server's limit on text would not bound the work.
     max_text_tokens: Annotated[
         int, Count("Longer text is spoken in chunks. 0 never cuts it.", 0, text_only=True, http=False)
@@ -124,6 +136,7 @@ class MaskedValues(Values, frozen=True, kw_only=True):
     normalize: _Normalize = None
     # OpenAI's request has a `speed` of its own, which the server passes on.
     speed: Annotated[float, Number("Divides the estimated duration.", 0.1, 10, text_only=True, http=False)] = 1.0
+    loudness: _Loudness = None
     min_frames: Annotated[int, Count(_MIN_FRAMES, 0, text_only=True)] = 1
     max_frames: Annotated[int | None, Count(_MAX_FRAMES, 1, text_only=True)] = None
     chunk_threshold: Annotated[

@@ -8,6 +8,8 @@ from typing import ClassVar
 from ...artifacts.controls import check_setting
 from ...artifacts.errors import Error, check_count, check_number, unknown
 
+NORMALIZERS = ("auto", "none")
+
 
 @dataclass(frozen=True)
 class Rule(ABC):
@@ -127,8 +129,13 @@ class Clips(Opaque):
     """A clip, a `Voice` or its file, or a list of those."""
 
 
-class Function(Opaque):
-    """A function from text to text."""
+class Normalizer(Rule):
+    """One of NORMALIZERS, or a function from text to text. Since it may be code, it has no JSON form."""
+
+    def check(self, name: str, value: object) -> object:
+        if callable(value) or (isinstance(value, str) and value in NORMALIZERS):
+            return value
+        raise Error(f"{name} must be 'auto', 'none' or a function from text to text, not {value!r}.")
 
 
 class SecondPrompt(Opaque):

@@ -11,6 +11,7 @@ from ...artifacts.errors import Error, unknown
 from ...artifacts.manifest import Codec, Decoder, Prompt
 from ..audio import Clip, read_clip
 from ..codecs.protocol import AudioCodec
+from ..effects import Effects
 from ..execution.variants import Variants
 from ..families.builders import find_builder
 from ..families.chat import ChatPrompts
@@ -20,9 +21,14 @@ from ..scheduling.protocols import Sink
 from ..scheduling.requests import ScheduledRequest
 from ..scheduling.sinks import AudioSink, CodesSink
 from ..settings.kinds import FrameValues, TokenValues
-from ..text.checks import check_text, normalised
-from ..text.chunking import after_transcript, is_speakable, pause_after, split_text, whole_sentences
-from ..text.chunks import Chunk, Share
+from ..text.checks import check_text
+from ..text.chunking import split_text
+from ..text.chunks import MOST_LEADING, Chunk
+from ..text.languages import language_code
+from ..text.normalizer import Needs
+from ..text.reading import read_text
+from ..text.scripts import after_transcript
+from ..text.sentences import Passage, whole_sentences
 from ..text.tokenizer import open_tokenizer
 from ..voice import Encode, resolve_voices
 from .engine import Run
@@ -32,6 +38,8 @@ from .settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
 PLAIN = "Speak in a plain, neutral voice."  # the neutral branch's instruction, unless the caller gives another
 _SPARE_FRAMES = 125  # 10 s
 _FRAMES_A_TOKEN = 12  # about a second
+_VOICE_MARKERS = 16  # rows around a reference
+_LEAST_ROOM = 32  # rows. With less, a text is refused and not cut into single words.
 
 
 class Intake:
@@ -61,8 +69,20 @@ class Intake:
     def check(self, given: Mapping[str, object], encode: Encode) -> int:
         return self.jobs("A", {name: value for name, value in given.items() if name != "normalize"}, encode)[0].width
 
-    def sentences(self, pieces: Iterable[str]) -> Iterator[str]:
-        return whole_sentences(pieces)
+    def sentences(self, pieces: Iterable[str | None], given: Mapping[str, object]) -> Iterator[Passage | None]:
+        return whole_sentences(pieces, language=language_code(read_fields(given).get("language")))
+
+    def chunks(self, text: str, given: Mapping[str, object], encode: Encode) -> list[Chunk]:
+        if isinstance(self._builder, ChatPrompts):
+            self.jobs(text, given, encode)
+            return []
+        settings = Settings.check(self._plan, given, (*self._valid, *self._builder.settings), self._variants)
+        base = self._base_script(settings, encode)
+        chunks = self._chunks(self._builder, text, base, settings, given)
+        _neutral(self._builder, settings, base.text, len(chunks))
+        longest = max(chunks, key=lambda chunk: self._count(chunk.said))
+        check_length(settings, self._builder.rows(replace(base, text=after_transcript(base.text, longest.said))))
+        return chunks
 
     def prepare_clip(self, clip: Clip, codec: Codec, preprocess: bool | None) -> tuple[Tensor, None]:
         if preprocess:
@@ -80,9 +100,9 @@ class Intake:
             rows = self._builder.rows(check_text("The text", prompt), values.system, values.chat, values.thinking)
             job = StepwiseJob(settings=settings, prompts=[[rows]])
         else:
-            job = self._speech_job(self._builder, normalised(prompt, given.get("normalize")), settings, encode)
+            job = self._speech_job(self._builder, prompt, settings, given, encode)
             if given.get("max_frames") is None and not self._plan.decoder.suppress_stop:
-                job.budgets = [self._budget(text, settings) for text in job.texts]
+                job.budgets = [self._budget(chunk.said, settings) for chunk in job.chunks]
         for branches in job.prompts:
             for rows in branches:
                 check_length(settings, rows)
@@ -98,7 +118,7 @@ class Intake:
     def _budget(self, text: str, settings: Settings) -> int:
         """The default limit on a chunk's frames: several times what saying it takes, for a model that never stops."""
         asked = int(read_fields(settings.given).get("frames", 0))
-        ample = _SPARE_FRAMES + max(_FRAMES_A_TOKEN * len(self.tokenizer.encode(text)), 2 * asked, settings.min_steps)
+        ample = _SPARE_FRAMES + max(_FRAMES_A_TOKEN * self._count(text), 2 * asked, settings.min_steps)
         return min(settings.max_steps, ample)
 
     def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, object]) -> StepwiseJob:
@@ -113,28 +133,64 @@ class Intake:
             branches.append(check_rows(settings.decoder, neutral))
         return StepwiseJob(settings=settings, prompts=[_distinct(branches)])
 
-    def _speech_job(self, builder: SpeechPrompts, text: str, settings: Settings, encode: Encode) -> StepwiseJob:
-        """All chunks have the same voice; if none is given, the first chunk is the others' reference."""
-        if not is_speakable(text):
-            raise Error("The text has nothing to say. Give at least one letter or digit.")
+    def _count(self, text: str) -> int:
+        return len(self.tokenizer.encode(text))
+
+    def _base_script(self, settings: Settings, encode: Encode) -> Script:
+        """What all the chunks share. Its text is the transcript of a clip that they continue, if there is one."""
         values = settings.values
         assert isinstance(values, FrameValues)
         used = settings.n_vq
-        chunks = split_text(text, lambda piece: len(self.tokenizer.encode(piece)), values.max_text_tokens)
         fields = read_fields(settings.given)
-        if len(chunks) > 1 and "frames" in fields:
-            raise Error("A duration cannot be shared out among chunks of text. Set max_text_tokens to 0.")
         voices = resolve_voices(values.voice, values.transcript, encode)
         for voice in voices:
             voice.check(self._plan.codec, used, settings.rule.code_ids - 1)
         codes = [voice.codes[:, :used].cpu() for voice in voices]
         transcript = voices[0].transcript if voices else None
-        base = Script("", codes, None, fields) if transcript is None else Script(transcript, (), codes[0], fields)
+        return Script("", codes, None, fields) if transcript is None else Script(transcript, (), codes[0], fields)
+
+    def _chunks(
+        self, builder: SpeechPrompts, text: str, base: Script, settings: Settings, given: Mapping[str, object]
+    ) -> list[Chunk]:
+        """A family with no budget of its own has its text cut to fit the context, unless it must stay whole."""
+        values = settings.values
+        assert isinstance(values, FrameValues)
+        needs = Needs(not builder.reads_numbers, self.tokenizer.knows)
+        reading = read_text(text, values.normalize, needs, language_code(base.fields.get("language")))
+        stays_whole = "frames" in base.fields or isinstance(values.neutral, str | Tensor)
+        if values.max_text_tokens or given.get("max_text_tokens") is not None or stays_whole:
+            chunks = split_text(reading, self._count, values.max_text_tokens)
+            if len(chunks) > 1 and "frames" in base.fields:
+                raise Error("A duration cannot be shared out among chunks of text. Set max_text_tokens to 0.")
+            return chunks
+
+        def rows(piece: str) -> int:
+            """Its tokens and its frames. A byte is said in about a frame."""
+            return self._count(piece) + min(len(piece.encode()), settings.max_steps)
+
+        room = settings.decoder.context - len(builder.rows(base))
+        if room < _LEAST_ROOM:
+            return split_text(reading, rows, 0)
+        if not base.references and base.prefix is None:
+            alone = len(reading.text) < 64 * room and len(list(reading.blocks())) == 1 and rows(reading.text) <= room
+            room = room if alone else (room - _VOICE_MARKERS) // 2  # the rest is for the chunk that is their voice
+        return split_text(reading, rows, room)
+
+    def _speech_job(
+        self, builder: SpeechPrompts, text: str, settings: Settings, given: Mapping[str, object], encode: Encode
+    ) -> StepwiseJob:
+        """All chunks have the same voice; if none is given, the first that is no mere title is the others'."""
+        values = settings.values
+        assert isinstance(values, FrameValues)
+        base = self._base_script(settings, encode)
+        chunks = self._chunks(builder, text, base, settings, given)
         neutral = _neutral(builder, settings, base.text, len(chunks))
+        voiced = bool(base.references) or base.prefix is not None
+        leading = chunks[: MOST_LEADING + 1]
 
         def lay_out(chunk: int, reference: Tensor | None = None) -> ChunkPrompt:
             references = base.references if reference is None else [reference]
-            script = replace(base, text=after_transcript(base.text, chunks[chunk]), references=references)
+            script = replace(base, text=after_transcript(base.text, chunks[chunk].said), references=references)
             branches = [builder.rows(script)] if neutral is None else [builder.rows(script), neutral(script)]
             return ChunkPrompt(branches, builder.tape(script))
 
@@ -146,10 +202,12 @@ class Intake:
             settings=settings,
             prompts=prompts,
             tapes=[prompt.tape for prompt in laid_out],
-            chunks=[Chunk(text, pause_after(text), [Share(text.strip(), 1)]) for text in chunks],
+            chunks=chunks,
+            effects=Effects(values.speed, values.loudness),
             prefix=base.prefix,
-            clones_first=not voices,
-            in_voice=None if voices else lay_out,
+            clones_first=not voiced,
+            voice_chunk=next((index for index, chunk in enumerate(leading) if not chunk.brief), len(leading) - 1),
+            in_voice=None if voiced else lay_out,
         )
 
 

@@ -29,7 +29,7 @@ class StepwiseJob(Job[Run]):
     prefix: Tensor | None = None  # codes that the audio continues
     budgets: Sequence[int] = ()  # the most frames of each chunk, where that is not the settings' limit
     tapes: Sequence[Tensor | None] = ()  # of each chunk, if the prompt builder made them
-    in_voice: Callable[[int, Tensor], ChunkPrompt] | None = None  # a later chunk's, with the first as its voice
+    in_voice: Callable[[int, Tensor], ChunkPrompt] | None = None  # a later chunk's, with an earlier as its voice
 
     @property
     def rank(self) -> Rank | None:
@@ -62,9 +62,9 @@ class StepwiseJob(Job[Run]):
         return {"voice": Voice(codes)} if len(codes) else {}
 
     def _reference(self, rows: int) -> Tensor:
-        """The first chunk's codes, as the voice of a prompt of so many rows."""
+        """An earlier chunk's codes, as the voice of a prompt of so many rows."""
         # The reference and its markers may have half of the room that the prompt leaves; new frames need the rest.
-        return self.frames(0, 0, max(0, (self.settings.decoder.context - rows - 16) // 2))
+        return self.frames(self.source_chunk, 0, max(0, (self.settings.decoder.context - rows - 16) // 2))
 
 
 class TextSink(Sink):

@@ -1,1 +1,1 @@
-"""Tokenizers, and cutting long text."""
+"""The text front end: from a text as people write it to the chunks that a model speaks. And tokenizers."""

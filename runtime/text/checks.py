@@ -1,4 +1,4 @@
-"""A caller's text, checked and normalised."""
+"""A caller's text, checked."""
 
 from ...artifacts.errors import Error
 
@@ -13,16 +13,3 @@ def check_text(what: str, text: object) -> str:
     except UnicodeEncodeError as error:
         raise Error(f"{what} is not valid Unicode at character {error.start}. Pass it as UTF-8.") from error
     return text
-
-
-def normalised(text: str, normalize: object) -> str:
-    check_text("The text", text)
-    if normalize is None:
-        return text
-    if not callable(normalize):
-        raise Error(f"normalize must be a function from text to text, not {normalize!r}.")
-    try:
-        rewritten = normalize(text)
-    except Exception as error:  # the caller's own code, which must not stop the other requests of a batch
-        raise Error(f"normalize failed on this text: {error!r}.") from error
-    return check_text("What normalize gave", rewritten)

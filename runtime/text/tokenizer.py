@@ -1,6 +1,7 @@
 """Text to ids and back, by whichever library the bundle's tokenizer file needs."""
 
 import zlib
+from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
@@ -16,8 +17,12 @@ class Tokenizer(Protocol):
 
     def decode(self, ids: list[int]) -> str: ...
 
+    def knows(self, character: str) -> bool:
+        """Whether it has tokens for a character. One that works on bytes has them for any."""
+        return True
 
-class _SentencePiece:
+
+class _SentencePiece(Tokenizer):
     def __init__(self, content: bytes) -> None:
         import sentencepiece
 
@@ -31,8 +36,11 @@ class _SentencePiece:
     def decode(self, ids: list[int]) -> str:
         return self._processor.DecodeIds(ids)
 
+    def knows(self, character: str) -> bool:
+        return self._processor.unk_id() not in self.encode(character)
 
-class _Tokenizers:
+
+class _Tokenizers(Tokenizer):
     """A tokenizer.json, without the truncation and padding that it may have been saved with."""
 
     def __init__(self, content: bytes) -> None:
@@ -55,7 +63,7 @@ class _Tokenizers:
         return self._tokenizer.decode(ids, skip_special_tokens=True)
 
 
-class _StandIn:
+class _StandIn(Tokenizer):
     """For random weights: an arbitrary id for every three bytes, which makes prompts of a realistic length."""
 
     def __init__(self, size: int) -> None:
@@ -75,6 +83,7 @@ class _Checked:
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         self._tokenizer = tokenizer
         self._size = size
+        self._knows = lru_cache(4096)(tokenizer.knows)
 
     def encode(self, text: str, *, mark: bool = False) -> list[int]:
         try:
@@ -93,6 +102,9 @@ class _Checked:
 
     def decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids)
+
+    def knows(self, character: str) -> bool:
+        return self._knows(character)
 
 
 def open_tokenizer(prompt: Prompt, path: Path | None, size: int) -> Tokenizer:

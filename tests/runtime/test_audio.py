@@ -1,11 +1,12 @@
 """Reference clips, sound files and saved voices."""
 
+import io
 import math
 
 import pytest
 import soundfile
 import torch
-from support import assert_within
+from support import FIXTURES, assert_within
 
 import framekiln
 from framekiln.artifacts.manifest import Codec
@@ -51,6 +52,53 @@ def test_useless_clips_are_named(tmp_path, waveform, message):
     soundfile.write(tmp_path / "clip.wav", waveform.T.numpy(), 16000, "FLOAT")
     with pytest.raises(framekiln.Error, match=rf"clip\.wav .*{message}"):
         read_clip(tmp_path / "clip.wav", CODEC, 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "seconds"),
+    [
+        ("memo.m4a", 2),
+        ("safari.mp4", 2),
+        ("chrome.webm", 2),
+        ("whatsapp.opus", 2),
+        ("streamed.flac", 2),
+        ("vbr_piped.mp3", 4.05),
+    ],
+)
+def test_recordings_of_phones_browsers_and_pipes_are_read_to_their_end(name, seconds):
+    path = FIXTURES / "clips" / name
+    found = read_clip(path, CODEC, 100)
+    assert found.shape[1] / 48000 == pytest.approx(seconds, abs=0.03)
+    assert torch.equal(read_clip(io.BytesIO(path.read_bytes()), CODEC, 100), found)
+
+
+def encoded(seconds, kind):
+    content = io.BytesIO()
+    soundfile.write(content, tone(24000, seconds).T.numpy(), 24000, format=kind)
+    return content.getvalue()
+
+
+def test_a_wav_that_states_no_length():
+    content = bytearray(encoded(2, "WAV"))
+    content[4:8] = content[40:44] = bytes(4)
+    assert read_clip(io.BytesIO(content), CODEC, 100).shape == (2, 96000)
+
+
+@pytest.mark.parametrize("kind", ["OGG", "MP3", "joined.mp3"])
+def test_joined_files_are_read_whole_or_refused(kind):
+    stored = kind == "joined.mp3"
+    content = (FIXTURES / "clips" / kind).read_bytes() if stored else encoded(1, kind) + encoded(2, kind)
+    try:
+        assert read_clip(io.BytesIO(content), CODEC, 100).shape[1] > 2.9 * 48000
+    except framekiln.Error as error:
+        assert "several files joined" in str(error)
+
+
+def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private.wav").write_bytes(encoded(1, "WAV"))
+    with pytest.raises(framekiln.Error, match="Cannot read"):
+        read_clip(io.BytesIO(b"ffconcat version 1.0\nfile private.wav\n"), CODEC, 100)
 
 
 def test_unreadable_clips(tmp_path):

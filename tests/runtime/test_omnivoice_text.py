@@ -10,7 +10,7 @@ import framekiln
 from framekiln.runtime.families.omnivoice import duration, finishing, style, text
 from framekiln.runtime.masked.engine import buckets
 from framekiln.runtime.masked.settings import schedule
-from framekiln.runtime.text.chunking import is_speakable
+from framekiln.runtime.text.scripts import is_speakable
 
 RATE = 24000
 

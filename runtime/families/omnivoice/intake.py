@@ -13,14 +13,19 @@ from ....artifacts.errors import Error, check_count
 from ....artifacts.manifest import Codec, Prompt
 from ...audio import Clip, read_clip
 from ...codecs.protocol import AudioCodec
+from ...effects import Effects
 from ...execution.variants import Variants
 from ...masked.engine import Run
 from ...masked.settings import TEXT_SETTINGS, MaskedSettings
 from ...scheduling.requests import ScheduledRequest
 from ...scheduling.sinks import CodesSink
-from ...text.checks import check_text, normalised
-from ...text.chunking import is_speakable
-from ...text.chunks import Chunk, Share
+from ...text.checks import check_text
+from ...text.chunks import Chunk
+from ...text.languages import language_code
+from ...text.normalizer import Needs
+from ...text.reading import Reading, read_text
+from ...text.scripts import is_speakable, unwrapped
+from ...text.sentences import Passage
 from ...text.tokenizer import open_tokenizer
 from ...voice import Encode, Voice, check_codes, resolve_voices
 from . import finishing
@@ -69,8 +74,14 @@ class OmniVoiceIntake:
             for job in self.jobs(prompt, given, encode, by_sentence=streamed)
         ]
 
-    def sentences(self, pieces: Iterable[str]) -> Iterator[str]:
-        return sentences(pieces)
+    def sentences(self, pieces: Iterable[str | None], given: Mapping[str, object]) -> Iterator[Passage | None]:
+        return sentences(pieces, language_code(MaskedSettings.check(self._plan, given).values.language))
+
+    def chunks(self, text: str, given: Mapping[str, object], encode: Encode) -> Sequence[Chunk]:
+        settings = MaskedSettings.check(self._plan, given)
+        reading = self._read(text, settings)
+        script = self._script(settings, reading.text, encode)
+        return self._text_job(reading, script, settings, by_sentence=False).chunks
 
     def prepare_clip(self, clip: Clip, codec: Codec, preprocess: bool | None) -> tuple[Tensor, float]:
         if preprocess not in (None, True, False):
@@ -86,10 +97,8 @@ class OmniVoiceIntake:
         """One job for each of the `n` candidates."""
         settings = MaskedSettings.check(self._plan, given)
         if isinstance(prompt, str):
-            text = normalised(prompt, given.get("normalize"))
-            if not is_speakable(text):
-                raise Error("The text has nothing to say. Give at least one letter or digit.")
-            job = self._text_job(text, self._script(settings, text, encode), settings, by_sentence)
+            reading = self._read(prompt, settings)
+            job = self._text_job(reading, self._script(settings, reading.text, encode), settings, by_sentence)
         else:
             job = self._rows_job(prompt, settings)
         return [replace(job, candidate=candidate, runs=[]) for candidate in range(settings.values.n)]
@@ -98,7 +107,12 @@ class OmniVoiceIntake:
         """Refuse what no text could be spoken with. A duration may suit a longer text, so it is left out."""
         settings = MaskedSettings.check(self._plan, given)
         script = self._script(settings, "A", encode)
-        return self._text_job("A", script, replace(settings, frames=None), by_sentence=False).width
+        reading = read_text("A", None, Needs(True, self.tokenizer.knows))
+        return self._text_job(reading, script, replace(settings, frames=None), by_sentence=False).width
+
+    def _read(self, text: str, settings: MaskedSettings) -> Reading:
+        values = settings.values
+        return read_text(text, values.normalize, Needs(True, self.tokenizer.knows), language_code(values.language))
 
     def _script(self, settings: MaskedSettings, text: str, encode: Encode) -> Script:
         values = settings.values
@@ -120,18 +134,23 @@ class OmniVoiceIntake:
             return Script(*style, replace(voice, codes=voice.codes.cpu(), transcript=with_end_mark(voice.transcript)))
         return Script(*style, None)
 
-    def _text_job(self, text: str, script: Script, settings: MaskedSettings, by_sentence: bool) -> OmniVoiceJob:
+    def _text_job(self, reading: Reading, script: Script, settings: MaskedSettings, by_sentence: bool) -> OmniVoiceJob:
         """Long text is cut by the model's own rule, and then finer for as long as some chunk exceeds the context."""
-        if by_sentence and settings.frames is None:
-            parts = [(part, estimate(part, script.pace, settings.speed)) for part in sentences([text])]
+        text = reading.text
+        if settings.frames is None:
+            texts = list(reading.blocks())
+            if by_sentence:
+                texts = [part for block in texts for part in sentences([block]) if part]
+                texts = texts if all(map(is_speakable, texts)) else list(reading.blocks())
+            texts = texts if len(texts) > 1 else [text]
+            parts = [(part, estimate(part, script.pace, settings.speed)) for part in texts]
         else:
-            parts = [(text, settings.frames or estimate(text, script.pace, settings.speed))]
+            parts = [(text, settings.frames)]
         threshold, wanted = settings.chunking
-        chunks = [
-            chunk
-            for part, frames in parts
-            for chunk in (split(part, math.floor(wanted / (frames / len(part)))) if frames > threshold else [part])
-        ]
+        chunks = []
+        for part, frames in parts:
+            length = math.floor(wanted / (frames / len(part)))
+            chunks += split(part, length, true_ends=True) if frames > threshold else [part]
         chunks = chunks if len(chunks) > 1 else [text]
         usual = math.floor(wanted * len(text) / sum(frames for _, frames in parts))
         # A lone sentence of a stream may be the voice of others that are yet to come, so it leaves them room if it can.
@@ -139,7 +158,7 @@ class OmniVoiceIntake:
         context = self._decoder.context
         fitting = None
         for finer in _ever_finer(chunks, usual):
-            job, rows = self._chunked(text, finer, script, settings)
+            job, rows = self._chunked(reading, finer, script, settings)
             if rows <= context:
                 if not leads or len(job.prompts[0][0]) + job.budgets[0] <= context // 2:
                     return job
@@ -149,19 +168,20 @@ class OmniVoiceIntake:
         return fitting
 
     def _chunked(
-        self, text: str, chunks: Sequence[str], script: Script, settings: MaskedSettings
+        self, reading: Reading, texts: Sequence[str], script: Script, settings: MaskedSettings
     ) -> tuple[OmniVoiceJob, int]:
         """The job, and the rows of its longest chunk. With no voice, the first chunk is the others' reference."""
         least, most = settings.bounds
         voice = script.voice
         pace = script.pace
-        speed = estimate(text, pace) / settings.frames if settings.frames else settings.speed
+        chunks = reading.chunks(texts, lambda _: 0.0)  # its audio has pauses enough for a sentence
+        speed = estimate(reading.text, pace) / settings.frames if settings.frames else settings.speed
         prompts = []
         wanted = []
         budgets = []
         longest = 0
         reference = len(voice.codes) if voice else 0
-        for chunk in chunks:
+        for chunk in map(unwrapped, texts):
             whole = settings.frames if len(chunks) == 1 else None
             wanted.append(whole or estimate(chunk, pace, speed))
             budgets.append(int(min(most, max(least, wanted[-1]))))
@@ -179,7 +199,8 @@ class OmniVoiceIntake:
             settings=settings,
             prompts=prompts,
             clones_first=not voice,
-            chunks=[Chunk(text, 0.0, [Share(text.strip(), len(text))]) for text in chunks],
+            chunks=chunks,
+            effects=Effects(loudness=settings.values.loudness),
             budgets=budgets,
             in_voice=None if voice else in_voice,
             level=voice.level if voice else None,
@@ -246,7 +267,7 @@ def _ever_finer(chunks: list[str], usual: int) -> Iterator[list[str]]:
     yield chunks
     length = min(max(usual, _SHORTEST_FORCED), max(map(len, chunks)) * 3 // 4)
     while length >= _SHORTEST_FORCED:
-        yield [piece for chunk in chunks for piece in split(chunk, length, force=True)]
+        yield [piece for chunk in chunks for piece in split(chunk, length, force=True, true_ends=True)]
         length = length * 3 // 4
 
 

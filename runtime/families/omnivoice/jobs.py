@@ -18,6 +18,9 @@ from ...scheduling.sinks import joined_audio
 from ...segments import Timeline
 from ...voice import Voice
 from . import finishing
+from .duration import estimate, paced
+
+_FASTEST = 10  # the bound on `speed`
 
 
 @dataclass(kw_only=True)
@@ -43,7 +46,10 @@ class OmniVoiceJob(Job[Run]):
         return run.codes[:0] if run.finish_reason == "error" else run.codes[start:][:count]
 
     def as_voice(self) -> dict[str, object]:
-        return {"voice": Voice(self.runs[0].codes, self.chunks[0].text), "speed": None}  # the voice has the speed in it
+        """The voice has the speed in it. That of a title is also stretched, which a speed must undo."""
+        first = self.chunks[0]
+        stretch = min(estimate(first.said) / paced(first.said), _FASTEST) if first.brief else 1.0
+        return {"voice": Voice(self.runs[0].codes, first.said), "speed": stretch if stretch > 1 else None}
 
 
 class FinishingSink(Sink):
@@ -87,9 +93,10 @@ class FinishingSink(Sink):
         job = self._job
         first = not self._next and not job.first_chunk
         parts = [self._decoded.pop(chunk) for chunk in range(self._next, self._next + chunks)]
-        shares = [share for chunk in job.chunks[self._next : self._next + chunks] for share in chunk.shares]
+        said = job.chunks[self._next : self._next + chunks]
+        shares = [share for chunk in said for share in chunk.shares]
         self._next += chunks
-        speech = finishing.joined(parts, self._rate)
+        speech = finishing.joined(parts, self._rate, [chunk.pause for chunk in said])
         if job.settings.postprocess:
             speech = finishing.tight_speech(speech, self._rate)
         if self._gain is None:
@@ -98,5 +105,7 @@ class FinishingSink(Sink):
             self._gain = min(self._gain, 2 * finishing.gain(speech, None))
         samples = finishing.framed(speech * np.float32(self._gain), self._rate, first=first)
         reason = job.finish_reason if self._next == len(job.prompts) else None
-        waveform = torch.from_numpy(samples)[None]
-        return Audio(waveform, self._rate, reason, job.candidate, self._timeline.add(shares, [waveform]))
+        segments = self._timeline.add(shares, [torch.from_numpy(samples)[None]])
+        pause = round(said[-1].pause * self._rate) if self._next < len(job.prompts) else 0
+        self._timeline.skip(pause)
+        return Audio(torch.from_numpy(np.pad(samples, (0, pause)))[None], self._rate, reason, job.candidate, segments)

@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from functools import cache
 
 from ....artifacts.errors import Error, unknown
+from ...text.languages import language_code
 from .text import HAN
 
 _ACCENTS = "american australian british canadian chinese indian japanese korean portuguese russian"
@@ -39,54 +39,30 @@ _EVERYDAY = {
     "ar": "arb",
     "arabic": "arb",
     "bodo": "brx",
-    "cantonese": "yue",
-    "cmn": "zh",
     "dhivehi": "dv",
     "dogri": "dgo",
-    "greek": "el",
     "iron ossetic": "os",
     "kamba": "kam",
     "konkani": "knn",
     "luo": "luo",
-    "malay": "ms",
-    "mandarin": "zh",
     "ne": "npi",
     "nepali": "npi",
     "occitan": "oc",
     "or": "ory",
     "punjabi": "pa",
-    "swahili": "sw",
 }
-_LOCALE = re.compile(r"([a-z]{2,3})(?:[-_][a-z]{4})?(?:[-_](?:[a-z]{2}|\d{3}))?")  # a code, a script and a region
 
 
 def language_id(language: str | None) -> str | None:
-    """The shortest ISO 639 code for a code, a locale or an English name. Anything else is None, with a warning."""
+    """The model's id for a code, a locale or an English name. Anything else is None, with a warning."""
     if language is None or (name := language.strip().lower()) in ("", "none"):
         return None
-    codes, names = _languages()
-    if name not in names and (locale := _LOCALE.fullmatch(name)):
-        name = locale[1]
-    # A few names are also codes of other languages, such as Ewe and Ga. A name has one capital. En and Ko are rare.
-    named = language.strip().istitle() and len(language.strip()) == len(name) and name not in ("en", "ko")
-    first, second = (names, codes) if named else (codes, names)
-    found = _EVERYDAY.get(name) or first.get(name) or second.get(name)
+    code = language_code(language)
+    found = _EVERYDAY.get(name) or _EVERYDAY.get(code or "", code)
     if found is None:
         cure = "Give a name like English, or a code like en."
         warnings.warn(f"Unknown language {language[:50]!r}: the model will go by the text. {cure}", stacklevel=2)
     return found
-
-
-@cache
-def _languages() -> tuple[dict[str, str], dict[str, str]]:
-    import pycountry
-
-    codes = {}
-    names = {}
-    for entry in pycountry.languages:
-        short = getattr(entry, "alpha_2", entry.alpha_3)
-        codes[short] = codes[entry.alpha_3] = names[entry.name.lower()] = short
-    return codes, names
 
 
 def description(instruction: str | None, text: str) -> str | None:

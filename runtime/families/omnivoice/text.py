@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
-from ...text.chunking import OTHER_STOPS, cut_to_fit, inside_numbers, is_speakable, whole_sentences
+from ...text.cuts import cut_to_fit, inside_numbers
+from ...text.scripts import is_speakable
+from ...text.sentences import Passage, sentences_of, whole_sentences
 from .duration import NATURAL, paced
 
 HAN = re.compile("[\u4e00-\u9fff]")
@@ -16,7 +18,7 @@ _MARKS = ".,;:!?。，；：！？"
 _QUOTES = "\"'‘’“”"
 _CUT = re.compile(f"[{_MARKS}]")
 _AFTER_CUT = re.compile(rf"[{_MARKS}{_QUOTES}>\]》」】）]*")
-_AFTER_OTHER_MARK = re.compile(f"(?<=[{OTHER_STOPS}、،])")  # upstream cuts at none of these
+_AFTER_OTHER_MARK = re.compile("(?<=[।॥۔؟։።။、،])")  # upstream cuts at none of these
 _ENDINGS = tuple(f"{_MARKS}{_QUOTES})]}}…、】）")
 _ABBREVIATION = re.compile(
     r"(?<!\S)(?:"
@@ -27,6 +29,7 @@ _ABBREVIATION = re.compile(
 )
 _LONGEST_ABBREVIATION = 7
 _SHORTEST_CHUNK = 3
+_WITHIN_A_WORD = re.compile(r"[.,;:!?][/?=&#%-]{0,3}\w", re.ASCII)
 
 
 def combine(text: str, transcript: str | None = None) -> str:
@@ -46,8 +49,8 @@ def with_end_mark(transcript: str) -> str:
     return transcript if transcript.endswith(_ENDINGS) else transcript + ("。" if HAN.search(transcript) else ".")
 
 
-def sentences(pieces: Iterable[str]) -> Iterator[str]:
-    return whole_sentences(pieces, _stands_alone)
+def sentences(pieces: Iterable[str | None], language: str | None = None) -> Iterator[Passage | None]:
+    return whole_sentences(pieces, _stands_alone, language)
 
 
 def _stands_alone(sentences: str) -> bool:
@@ -55,10 +58,13 @@ def _stands_alone(sentences: str) -> bool:
     return paced(sentences) >= NATURAL and not _abbreviated(sentences.rstrip())
 
 
-def split(text: str, length: int, *, force: bool = False) -> list[str]:
-    """Chunks of at most `length` characters, cut after punctuation. A longer piece stays whole, unless `force`."""
+def split(text: str, length: int, *, force: bool = False, true_ends: bool = False) -> list[str]:
+    """Chunks of at most `length` characters, cut after punctuation. A longer piece stays whole, unless `force`.
+
+    Upstream cuts at a dot within an address or after most abbreviations. `true_ends` has the sentences of any script.
+    """
     packed = [""]
-    for piece in _pieces(text):
+    for piece in _true_pieces(text) if true_ends else _pieces(text):
         for part in _forced(piece, length) if force and len(piece) > length else [piece]:
             if len(packed[-1]) + len(part) > length:
                 packed.append("")
@@ -89,6 +95,19 @@ def _pieces(text: str) -> list[str]:
             assert trail is not None
             cuts.append(trail.end() - (trail.end() in barred))
     return [text[start:stop] for start, stop in pairwise([*cuts, len(text)])]
+
+
+def _true_pieces(text: str) -> Iterator[str]:
+    """Each sentence's pieces, with those that a dot or a mark within a word has parted joined again."""
+    for sentence in sentences_of(text):
+        start = 0
+        for end in accumulate(map(len, _pieces(sentence))):
+            abbreviated = sentence.endswith((".", ".,"), 0, end) and not sentence.endswith("..", 0, end)
+            if end > start and not (abbreviated or _WITHIN_A_WORD.match(sentence, end - 1)):
+                yield sentence[start:end]
+                start = end
+        words = sentence.rstrip()
+        yield from filter(None, (words[start:], sentence[max(start, len(words)) :]))
 
 
 def _forced(piece: str, length: int) -> Iterator[str]:
