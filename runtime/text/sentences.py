@@ -180,7 +180,7 @@ class Scanner:
         if not first.isupper():
             return False
         following = _next_word(text, end, final=final)  # after an abbreviation, a word like "The" starts a sentence
-        return not following.endswith(".") and len(sentencex.segment(language, f"so {word}{mark} {following} so")) > 1
+        return not following.endswith(".") and _parts(language, word + mark, following)
 
 
 def _parts(language: str, word: str, following: str) -> bool:
