@@ -25,6 +25,7 @@ from .assembly import Assembly, new_manifest
 from .backends.compiling import Progress, Task, obtain, plan_build, tasks_of
 from .backends.registry import AUTO, BACKENDS, DEFAULT, usable
 from .checks.verdicts import Verdict, recall, remember, verdict_facts
+from .codec_dtype import measured, presumed
 from .order import Device, Location, Order
 from .selection import fastest
 
@@ -39,6 +40,7 @@ def build(
     device: Device | Iterable[Device] | None = None,
     dtype: str | torch.dtype | None = None,
     state_dtype: str | torch.dtype | None = None,
+    codec_dtype: str | torch.dtype | None = None,
     backend: str | None = None,
     batch: int | Iterable[int] | None = None,
     context: int | None = None,
@@ -51,12 +53,13 @@ def build(
 ) -> Path:
     """Build `model`, a hub id or a folder, into the bundle `output`. On any failure `output` stays as it was.
 
-    The device defaults to a GPU if there is one, and the dtype to bfloat16 on a GPU and float32 on a CPU. A list of
-    `pin` dictionaries gives a sampling variant for each, and an empty one pins nothing. If `model` is a bundle, the
-    output is that bundle with these devices, buckets and variants added. `jobs` is the number of compilers at a
-    time. `progress` is called with a line of text at each step.
+    The device defaults to a GPU if there is one, and the dtype to bfloat16 on a GPU and float32 on a CPU. The codec's
+    defaults to `auto` for a half-precision model on a GPU, and otherwise to float32. A list of `pin` dictionaries gives
+    a sampling variant for each, and an empty one pins nothing. If `model` is a bundle, the output is that bundle with
+    these devices, buckets and variants added. `jobs` is the number of compilers at a time. `progress` is called with a
+    line of text at each step.
     """
-    dtypes = {"dtype": dtype, "state_dtype": state_dtype}
+    dtypes = {"dtype": dtype, "state_dtype": state_dtype, "codec_dtype": codec_dtype}
     shape = {"batch": batch, "context": context, "pin": pin, "quantize": quantize, "only": only}
     order = Order.check(
         model, output, codec=codec, device=device, backend=backend, random_weights=random_weights, **dtypes, **shape
@@ -101,6 +104,7 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
     _check_caches(prepared.plan)
     check_prompts(prepared.plan)
     report_reading(prepared, report)
+    prepared = measured(prepared, order.codec_dtype, max(_devices(order), key=lambda device: device.type), report)
     placed = _new_builds(order, prepared)
     with new_folder(order.output, check_replaceable) as root:
         assembly = Assembly(root, report)
@@ -112,14 +116,14 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
         candidates = [build for builds in placed.values() for build in builds]
         unchecked = assembly.bundle(new_manifest(prepared, candidates, random_weights=order.random_weights)).manifest
         facts = verdict_facts(unchecked)
-        measured = len(candidates) > len(placed)
-        if not measured and (verdict := recall(facts)):  # timings are taken afresh
+        timed = len(candidates) > len(placed)
+        if not timed and (verdict := recall(facts)):  # timings are taken afresh
             assembly.finish_as_before(unchecked, verdict)
             return
         exact = partial(read, replace(order.options, quantize=None, codec="none")) if order.options.quantize else None
         manifest = structs.replace(unchecked, builds=_chosen(assembly, unchecked, placed, report))
         manifest = assembly.finish(manifest, dict(enumerate(placed)), exact)
-        if not measured:
+        if not timed:
             added = {name: (root / name).read_bytes() for name in manifest.files.keys() - unchecked.files.keys()}
             remember(facts, Verdict(manifest.builds, added))
 
@@ -160,6 +164,7 @@ def report_reading(prepared: Prepared, report: Progress) -> None:
 
 def _outline(order: Order) -> Prepared:
     prepared = prepare(order.model, order.options, random_weights=order.random_weights, outline=True)
+    prepared = presumed(prepared, order.codec_dtype)
     _check_caches(prepared.plan)
     check_prompts(prepared.plan)
     size = sum(weight.nbytes for weight in prepared.weights.values())

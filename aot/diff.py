@@ -13,7 +13,7 @@ from ..artifacts.manifest import Check, Plan
 from ..runtime.execution.loader import choose_build, compiled_executor
 from .bench.run import step_times
 from .checks.golden import Golden
-from .checks.measures import Tensors, compare_codec, worst
+from .checks.measures import BOUNDS, Tensors, compare_codec, worst
 from .checks.stepwise import channels_of, logit_bound, logit_errors
 from .order import Device, Location
 
@@ -105,6 +105,7 @@ def _facts(bundle: Bundle) -> dict[str, Any]:
         "state dtype": plan.decoder.recurrent,
         "context": plan.decoder.context,
         "codec": plan.codec and plan.codec.source,
+        "codec dtype": plan.codec and plan.codec.dtype,
         "prompt": plan.prompt,
         **{f"default {name}": value for name, value in plan.defaults.items()},
         **{name: file.sha256[:12] for name, file in manifest.files.items() if name not in (*programs, GOLDEN)},
@@ -191,4 +192,7 @@ def _equal(first: Tensors, second: Tensors) -> bool:
 def _numerics(plans: list[Plan], old: Tensors, new: Tensors, tolerance: float | None) -> list[Check]:
     bound = max(map(logit_bound, plans)) if tolerance is None else tolerance
     checks = [worst("logits", [logit_errors(channels_of(new), channels_of(old))], bound)]
-    return checks + (compare_codec(new, old) if "codec.audio" in old and "codec.audio" in new else [])
+    if "codec.audio" in old and "codec.audio" in new:
+        dtypes = [plan.codec.dtype for plan in plans if plan.codec]
+        checks += compare_codec(new, old, max(dtypes, key=BOUNDS.__getitem__))
+    return checks

@@ -27,6 +27,7 @@ _KEYS: dict[str, Any] = {
     "device": str | list[str],
     "dtype": str | list[str],
     "state_dtype": str,
+    "codec_dtype": str,
     "backend": str | list[str],
     "context": int | list[int],
     "batch": int | list[int],

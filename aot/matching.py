@@ -1,6 +1,7 @@
 """A checkpoint read as an existing bundle was, so that the bundle's programs can run it or be compared with it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 import msgspec
@@ -9,17 +10,27 @@ import torch
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Check, Plan
+from ..recipes.codecs.halving import can_halve
 from ..recipes.draft import Options
 from ..recipes.families import Prepared, prepare
-from ..runtime.execution.loader import weight_reader
+from ..runtime.execution.weights import WeightReader
 from .checks.measures import BOUNDS, relative, worst
+from .codec_dtype import presumed
 from .order import Location
 
 
-def read_like(bundle: Bundle, model: Location, codec: Location | None = None, *, exact: bool = False) -> Prepared:
+def read_like(
+    bundle: Bundle,
+    model: Location,
+    codec: Location | None = None,
+    *,
+    exact: bool = False,
+    convert: Callable[[Prepared, str], Prepared] = presumed,
+) -> Prepared:
     """Refuses a model that needs other programs. A fine-tune leaves the codec alone, so by default it is the bundle's.
 
-    `exact` gives the model unquantised and with no codec, whatever programs that needs.
+    `exact` gives the model unquantised and with no codec, whatever programs that needs. `convert` gives another codec
+    the dtype of the bundle's.
     """
     plan = bundle.manifest.plan
     options = Options(
@@ -29,12 +40,15 @@ def read_like(bundle: Bundle, model: Location, codec: Location | None = None, *,
         quantize=None if exact else plan.quantize,
         only_frame=not plan.decoder.backbone,
         state_dtype=None if plan.decoder.recurrent == "float32" else plan.decoder.recurrent,
+        quantize_heads=any("head_scale" in program.inputs for program in plan.programs.values()),
     )
     prepared = prepare(os.fspath(model), options)
     if exact:
         return prepared
     if codec is None and plan.codec and prepared.plan.decoder.frames:
         prepared = _with_codec_of(bundle, prepared)
+    elif plan.codec and can_halve(prepared.plan):
+        prepared = convert(prepared, plan.codec.dtype)
     prepared = replace(prepared, plan=_no_wider_than(plan, prepared.plan))
     difference = _difference(plan, prepared.plan)
     if difference:
@@ -49,7 +63,7 @@ def compare_stored(bundle: Bundle, prepared: Prepared) -> list[Check]:
     """What outputs on a few prompts cannot show: that every row of every weight, and the prompts, are the model's."""
     ours = bundle.manifest.plan
     theirs = prepared.plan
-    read = weight_reader(bundle, torch.device("cpu"))
+    read = WeightReader(bundle, torch.device("cpu"))
     comparable = ours.routines == theirs.routines
     errors = [torch.tensor([0.0 if comparable else torch.inf])]
     for name, wanted in prepared.weights.items() if comparable else ():
@@ -69,9 +83,9 @@ def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
     new = prepared.plan
     routines = {name: calls for name, calls in old.routines.items() if name.startswith("codec.")}
     calls = [call for routine in routines.values() for call in routine]
-    names = {bound if isinstance(bound, str) else bound.name for call in calls for bound in call.weights.values()}
+    names = old.weights_of(routines)
     names |= set(old.codec.encoder.weights.values()) if old.codec and old.codec.encoder else set()
-    read = weight_reader(bundle, torch.device("cpu"), quick=False)
+    read = WeightReader(bundle, torch.device("cpu"), quick=False)
     plan = msgspec.structs.replace(
         new,
         codec=old.codec,

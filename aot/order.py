@@ -24,6 +24,7 @@ _CHOICES: dict[str, Iterable[str]] = {
     "backend": (*BACKENDS, AUTO),
     "dtype": ("float32", "bfloat16", "float16"),
     "state_dtype": ("float32", "bfloat16", "float16"),
+    "codec_dtype": ("auto", "float32", "float16", "bfloat16"),
     "quantize": ("int8",),
     "only": ("frame",),
 }
@@ -42,6 +43,7 @@ class Order:
     batches: tuple[int, ...]
     sampling: list[Pins]
     extends: bool  # whether `model` is a bundle
+    codec_dtype: str = "float32"
 
     @classmethod
     def check(cls, model: Location, output: Location, **given: Any) -> "Order":
@@ -49,7 +51,7 @@ class Order:
         given = {name: check_option(name, value) for name, value in given.items() if value is not None}
         on_gpu = given.get("backend") == "tensorrt" or (torch.cuda.is_available() and given.get("backend") != "onnx")
         devices = given.get("device") or (torch.device("cuda" if on_gpu else "cpu"),)
-        shaping = ("codec", "dtype", "state_dtype", "context", "quantize", "only", "random_weights")
+        shaping = ("codec", "dtype", "state_dtype", "codec_dtype", "context", "quantize", "only", "random_weights")
         fixed = [name for name in shaping if given.get(name)]
         extends = is_bundle(model)
         if extends and fixed:
@@ -58,6 +60,9 @@ class Order:
                 f"To choose --{fixed[0].replace('_', '-')}, build from the checkpoint."
             )
         usual = "bfloat16" if any(device.type == "cuda" for device in devices) else "float32"
+        exact = "float32" in (usual, given.get("dtype"))  # whoever asks a GPU for float32 wants the codec's too
+        if given.get("backend") == "onnx" and given.get("codec_dtype") == "bfloat16":
+            raise Error("ONNX Runtime cannot compute in bfloat16 on a CPU. Build with --codec-dtype float32.")
         options = Options(
             dtype=cast(DType, given.get("dtype", usual)),
             context=given.get("context"),
@@ -76,6 +81,7 @@ class Order:
             given.get("batch", ()),
             given.get("pin", []),
             extends,
+            given.get("codec_dtype", "float32" if exact else "auto"),
         )
 
 

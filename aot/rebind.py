@@ -15,6 +15,7 @@ from ..runtime.execution.loader import choose_build
 from .assembly import Assembly, new_manifest
 from .backends.compiling import Progress
 from .build import report_reading
+from .codec_dtype import measured
 from .matching import read_like
 from .order import Device, Location
 
@@ -43,7 +44,7 @@ def rebind(
     opened.check_intact()
     check_replaceable(target)
     report(f"Reading {model}")
-    prepared = read_like(opened, model, codec)
+    prepared = read_like(opened, model, codec, convert=partial(measured, device=runnable[0][1], report=report))
     report_reading(prepared, report)
     places = {old.builds.index(build): place for build, place in runnable}
     with new_folder(target, check_replaceable) as root:

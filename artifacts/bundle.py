@@ -145,6 +145,7 @@ def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
         "context": plan.decoder.context,
         "defaults": plan.defaults,
         "codec": plan.codec and msgspec.structs.replace(plan.codec, window=plan.codec.window or plan.codec.reach),
+        "codec_dtype": plan.codec and plan.codec.dtype,
         "builds": [_described(build) for build in manifest.builds],
         "files": manifest.files,
     }

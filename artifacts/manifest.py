@@ -6,7 +6,7 @@ arguments and earlier outputs. The *decoder* and the *codec* say which routines 
 the *plan*, which no machine changes. A *build* is the plan's programs compiled for one target.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from .decoder import Channel, Column, Decoder, Frames, Masked, Prompt, Stop, Tokens
@@ -98,6 +98,8 @@ class Codec(Record, frozen=True):
     kind: CodecKind = "causal"
     reach: Index = 0  # bidirectional: frames on each side that a frame's samples depend on
     pads_clips: bool = False  # whether a clip's last, partial frame is encoded too
+    dtype: DType = "float32"  # of its transformers' matrices and rings
+    half_precision_db: float | None = None  # the signal-to-noise ratio against float32, if the build measured it
 
 
 class Target(Record, frozen=True):
@@ -153,6 +155,11 @@ class Plan(Record, frozen=True):
     def state_of(self, routine: str) -> dict[str, StateSpec]:
         """The state that a routine's calls are bound to, by name."""
         return {name: self.state[name] for call in self.routines.get(routine, ()) for name in call.state.values()}
+
+    def weights_of(self, routines: Iterable[str]) -> set[str]:
+        """The names of the weights that these routines' calls are bound to."""
+        bound = (weight for routine in routines for call in self.routines[routine] for weight in call.weights.values())
+        return {weight if isinstance(weight, str) else weight.name for weight in bound}
 
     def forms(self, batches: Sequence[int], sampling: Sequence[Pins]) -> Iterator[tuple[str, int | None, Pins]]:
         """Each (program, batch, pinned) that these variants need compiled, once."""

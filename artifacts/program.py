@@ -34,6 +34,7 @@ class StateSpec(TensorSpec, frozen=True):
     """
 
     kind: StateKind = "recurrent"
+    per_frame: Index = 0  # the entries that a frame adds to a codec's ring, which lets the runtime size it otherwise
 
 
 class Dimension(Record, frozen=True):
@@ -41,7 +42,7 @@ class Dimension(Record, frozen=True):
 
     typical: Count
     most: Count
-    gpu_only: bool = False  # a CPU's code takes the size 1 alone
+    gpu_only: bool = False  # a CPU's code, and TensorRT's, takes the size 1 alone
 
 
 class Program(Record, frozen=True):
@@ -69,7 +70,7 @@ class Program(Record, frozen=True):
         return batch if self.batched else None, {name: pins[name] for name in self.pinnable if name in pins}
 
     def narrowed(self) -> "Program":
-        """The program as a CPU runs it: with the size 1 in place of each dimension that is for GPUs only."""
+        """The program with the size 1 in place of each dimension that is for our GPU kernels only."""
         kept = {name: dimension for name, dimension in self.dimensions.items() if not dimension.gpu_only}
         if len(kept) == len(self.dimensions):
             return self

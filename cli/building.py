@@ -35,6 +35,10 @@ def build(
     state_dtype: Annotated[
         str | None, typer.Option(help="Of a recurrent model's state: float32 (default), bfloat16 or float16.")
     ] = None,
+    codec_dtype: Annotated[
+        str | None,
+        typer.Option(help="auto (default on a GPU), float32 (on a CPU, or with that --dtype), float16 or bfloat16."),
+    ] = None,
     backend: Annotated[
         str | None, typer.Option(help="inductor (default), tensorrt, onnx, or auto for the fastest.")
     ] = None,
@@ -65,6 +69,7 @@ def build(
         "device": device,
         "dtype": dtype,
         "state_dtype": state_dtype,
+        "codec_dtype": codec_dtype,
         "backend": backend,
         "batch": None if batch is None else numbers("--batch", batch),
         "context": context,

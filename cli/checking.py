@@ -53,7 +53,7 @@ def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
         **({"State": found["state_dtype"]} if found["state_dtype"] else {}),
         "Context": found["context"],
         "Parts": "the frame part only" if found["only"] else "the whole model",
-        "Codec": f"{codec['source']}, {codec['sample_rate']} Hz, {codec['channels']} ch" if codec else "none",
+        "Codec": _codec_facts(codec, found["codec_dtype"]) if codec else "none",
         "Defaults": _pairs(found["defaults"]),
         "Size": f"{sum(file['size'] for file in found['files'].values()) / 1e6:.1f} MB",
     }
@@ -127,6 +127,15 @@ def bench(
     paced: Annotated[
         bool, typer.Option("--paced", help="With --concurrency: clients ask again only when the audio has played.")
     ] = False,
+    new_voices: Annotated[
+        float, typer.Option(metavar="SHARE", help="With --concurrency: of the requests, those that bring a new clip.")
+    ] = 0.0,
+    hang_ups: Annotated[
+        float, typer.Option(metavar="SHARE", help="With --concurrency: those that leave after their first audio.")
+    ] = 0.0,
+    websocket: Annotated[
+        bool, typer.Option("--websocket", help="With --concurrency: speak Cartesia's protocol instead of HTTP.")
+    ] = False,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -134,19 +143,27 @@ def bench(
     from ..aot.bench import run as benching
     from ..aot.bench.concurrency import bench_concurrency
 
+    clients: dict[str, Any] = {"paced": paced, "new_voices": new_voices, "hang_ups": hang_ups, "websocket": websocket}
     if concurrency is not None:
         counts: Any = numbers("--concurrency", concurrency)
-        loads = bench_concurrency(bundle, counts, device, steps=steps, paced=paced, progress=note)
+        loads = bench_concurrency(bundle, counts, device, steps=steps, progress=note, **clients)
         (print_json if as_json else _print_loads)(loads)
         return
-    if paced:
-        raise Error("--paced is about the clients of --concurrency. Give both, or neither.")
+    stray = next((name.replace("_", "-") for name, value in clients.items() if value), None)
+    if stray:
+        raise Error(f"--{stray} is about the clients of --concurrency. Give both, or neither.")
 
     report = benching.bench(bundle, device, steps=steps, rows=rows, seconds=seconds, baselines=baselines, progress=note)
     if as_json:
         print_json(report)
     else:
         _print_report(report)
+
+
+def _codec_facts(codec: dict[str, Any], dtype: str) -> str:
+    facts = f"{codec['source']}, {codec['sample_rate']} Hz, {codec['channels']} ch, {dtype}"
+    ratio = codec.get("half_precision_db")
+    return facts if ratio is None else f"{facts} (half precision measured {ratio} dB)"
 
 
 def _print_artifacts(build: Build) -> None:
@@ -196,14 +213,22 @@ def _print_report(report: "Report") -> None:
         if len(timings) > 1:  # the baselines were timed
             line += f" Eager: {1e3 * size / eager:,.0f} a second." if eager else " Eager does not fit in memory."
         print(line)
+    if report.new_voice_ms:
+        print(f"Encoding a new 10 s voice: {_times(report.new_voice_ms)}.")
     if report.cold_start_s is not None:
         print(f"Cold start to first {first}: {report.cold_start_s:.2f} s.")
 
 
 def _print_loads(loads: list["Load"]) -> None:
-    forms = ("d", ".3f", ".1f", ".1f", "d")
-    rows = [list(map(format, vars(load).values(), forms)) for load in loads]
-    print_table(("Streams", "Real-time factor", "First audio, ms", "p95", "Underruns"), rows)
+    forms = ("d", ".3f", ".1f", ".1f", "d", ".1f", "d", ".1f")
+    names = ("Streams", "Real-time factor", "First audio, ms", "p95", "Underruns", "Audio, s/s", "Refused", "New voice")
+    shown = len(names) if any(load.new_voice_ms for load in loads) else -1
+    rows = [list(map(_figure, vars(load).values(), forms))[:shown] for load in loads]
+    print_table(names[:shown], rows)
+
+
+def _figure(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
 
 
 def _times(values: dict[str, float]) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from . import cpu
-from .attention.causal import Forms, attend, inlined
+from .attention.causal import Forms, attend, attend_ring, inlined
 from .attention.gated import attend_gated
 from .attention.memory import recall
 from .attention.packed import attend_packed
@@ -25,11 +25,13 @@ Matmul = Callable[[Operands], Tensor]
 class Ops(NamedTuple):
     matvec: Matmul  # one row a sequence
     matmul: Matmul  # the same function, for many rows
-    matmul_invariant: Matmul  # for float32 weights; a row's result does not depend on the other rows
+    matmul_invariant: Matmul  # a row's result does not depend on the other rows
+    matmul_rows: Matmul  # likewise in half precision, and `matmul` in float32
     matmul_packed: Matmul  # likewise, for hundreds of rows in the model's dtype
     attend: Callable[..., Tensor]
     attend_one: Callable[..., Tensor]  # `attend` for one new row a sequence, with no window
-    attend_window: Callable[..., Tensor]  # `attend` with a window
+    attend_rows: Callable[..., Tensor]  # `attend` with no window; its result may be in the caches' dtype
+    attend_ring: Callable[..., Tensor]  # and likewise with one
     attend_packed: Callable[..., Tensor]
     sample: Callable[..., tuple[Tensor, ...]]
     stored: Callable[[Tensor], Tensor]  # computed once, and not inlined into a loop that reads it often
@@ -45,10 +47,12 @@ DEFINITIONS = Ops(
     matvec=matvec,
     matmul=matvec,
     matmul_invariant=matvec,
+    matmul_rows=matvec,
     matmul_packed=matvec,
     attend=attend,
     attend_one=attend,
-    attend_window=attend,
+    attend_rows=attend,
+    attend_ring=attend_ring,
     attend_packed=attend_packed,
     sample=sample,
     stored=inlined,
@@ -66,19 +70,21 @@ def for_inductor(device_type: str) -> Callable[[], Ops]:
 
 
 def cuda_ops() -> Ops:
-    from .attention import causal_triton, gated_triton, memory_triton, packed_triton, window_triton
-    from .linear import matmul_invariant_triton, matmul_packed_triton, matvec_triton
+    from .attention import causal_triton, gated_triton, memory_triton, packed_triton, rows_triton
+    from .linear import matmul_half_triton, matmul_invariant_triton, matmul_packed_triton, matvec_triton
     from .recurrent import delta_rows_triton, delta_triton
     from .sampling import sampler_triton
 
     return Ops(
         matvec=matvec_triton.matvec,
         matmul=matvec,
-        matmul_invariant=matmul_invariant_triton.matmul,
+        matmul_invariant=partial(matmul_half_triton.half_or, matmul_invariant_triton.matmul),
+        matmul_rows=partial(matmul_half_triton.half_or, matvec),
         matmul_packed=matmul_packed_triton.matmul,
         attend=attend,
         attend_one=causal_triton.attend_one,
-        attend_window=window_triton.attend_window,
+        attend_rows=rows_triton.attend_rows,
+        attend_ring=rows_triton.attend_ring,
         attend_packed=packed_triton.attend_packed,
         sample=sampler_triton.sample,
         stored=cpu.stored,
@@ -100,10 +106,12 @@ def cpu_ops() -> Ops:
         matvec=partial(matvec, product=cpu.few_rows),
         matmul=_cpu_matmul,
         matmul_invariant=_cpu_matmul,
+        matmul_rows=_cpu_matmul,
         matmul_packed=_cpu_matmul,
         attend=_cpu_attend,
         attend_one=_cpu_attend_one,
-        attend_window=_cpu_attend,
+        attend_rows=_cpu_attend,
+        attend_ring=partial(attend_ring, whole=_cpu_attend),
         attend_packed=attend_packed,
         sample=sample,
         stored=cpu.stored,

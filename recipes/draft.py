@@ -47,6 +47,7 @@ class Options:
     quantize: Literal["int8"] | None = None
     only_frame: bool = False
     state_dtype: DType | None = None
+    quantize_heads: bool = True  # whether `quantize` covers a frame's heads; a rebind does as its bundle did
     limits: list[int] = field(default_factory=list, init=False, compare=False, repr=False)  # that the recipe has named
 
     def context_within(self, longest: int, usual: int = 2048) -> int:
@@ -71,6 +72,7 @@ class Draft:
         self.routines: dict[str, list[Call]] = {}
         self.files: dict[str, bytes] = {}
         self.unused: list[str] = []
+        self.superseded: set[str] = set()  # weights that are dropped unless some call still binds them
         self.batches: tuple[int, ...] = (1,)  # unless the user names others
 
     def add_weights(
@@ -90,6 +92,13 @@ class Draft:
             else:
                 names |= self.add_weights(scope, {name: tensor}, self.dtype)
         return names
+
+    def quantised_head(self, scope: str, head: str | Rows) -> Mapping[str, str | Rows]:
+        """The weights of a frame's head: as they are, or a copy in int8 if the build asks for that."""
+        if not (self.options.quantize and self.options.quantize_heads):
+            return {"head": head}
+        self.superseded.add(head if isinstance(head, str) else head.name)
+        return self.add_layer(f"{scope}.{self.options.quantize}", {"head": self.weight(head)})
 
     def weight(self, bound: str | Rows) -> Tensor:
         return self.weights[bound] if isinstance(bound, str) else self.weights[bound.name][bound.start : bound.stop]
@@ -176,7 +185,8 @@ class Draft:
                 raise Error(
                     f"The state {name} is {spec.kind}, and {program.kind} takes it as {kind}. Give each its own."
                 )
-            self.state[name] = StateSpec(spec.dtype, spec.shape, kind)
+            if not isinstance(spec, StateSpec):
+                self.state[name] = StateSpec(spec.dtype, spec.shape, kind)
 
     def _intern(self, name: str, program: Program) -> str:
         """The name of this program, which is checked and added if it is new."""

@@ -61,6 +61,8 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
         raise Error(f"The recipe for {model_type} gave a result that cannot run: {fault}. Report this to its authors.")
     if options.state_dtype and not plan.decoder.recurrent:
         raise Error(f"{model} has no recurrent state and so no use for --state-dtype. Leave it out.")
+    for name in draft.superseded - plan.weights_of(plan.routines):
+        del draft.weights[name]
     return Prepared(checkpoint.label, plan, draft.weights, draft.files, draft.batches, plugin)
 
 

@@ -48,6 +48,8 @@ def add_channels(
             if table is not None:
                 weights |= draft.add_weights(name, {"feedback_qkv": table}, draft.dtype)
         decision = decides and not index
+        if not decision and "head_scale" not in weights:
+            weights |= draft.quantised_head(name, weights["head"])
         kind = "decision.head" if decision else "code.head"
         draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, decides=decision)]
         channels.append(Channel(name, len(draft.weight(weights["head"])), draw.limit, position))

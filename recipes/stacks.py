@@ -18,6 +18,7 @@ from .programs import Block, Definition, Embed, Head, Norm, StepBlock, apply
 from .programs.masked import PackedBlock
 
 COUNT = {"count": Dimension(typical=256, most=2**17)}
+_PACKED = {"sequences": Dimension(typical=2, most=64, gpu_only=True)}  # parts of prompts that share a call
 _PROJECTION = ("norm1", "qkv")  # the weights that a table of q, k and v stands in for
 
 
@@ -113,7 +114,7 @@ class Stack:
         return apply(matvec, projection, "qkv", inputs.float(), "norm1", eps=self.shape.eps)
 
     def prefill(self) -> list[Call]:
-        """Calls that take many new rows of one sequence."""
+        """Calls that take many new rows of one sequence, or on a GPU, if the layers are plain, of several."""
         return [self._call(stored, "prefill", step=False) for stored in self._layers]
 
     def step(self, *, projected: bool = False) -> list[Call]:
@@ -146,13 +147,16 @@ class Stack:
         shape = self.shape
         layer = stored.layer
         rows = BATCH if step else "count"
-        sequences = ids(BATCH if step else 1)
+        packs = not step and layer.block is plain_block
+        sequences = ids(BATCH if step else "sequences" if packs else 1)
         inputs = {"x": floats(rows, shape.width), "slots": sequences, "positions": sequences}
         dimensions: dict[str, Dimension] = {}
         if not step:
             count = Dimension(256, self._most_rows)
             dimensions["count"] = self._within_cache(count) if layer.kv_cache else count
         dimensions |= SLOTS
+        if packs:
+            dimensions |= _PACKED
         if layer.kv_cache:
             inputs["span"] = TensorSpec("uint8", ("span",))  # only its size counts: how far the caches are read
             dimensions["span"] = self._within_cache(Dimension(320, self._capacity))

@@ -5,8 +5,9 @@ from typing import Generic, NamedTuple, cast
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import Frames, Masked, Plan
-from .execution.executor import Executor, State
+from .execution.executor import Executor
 from .execution.graphs import Graphs
+from .execution.state import State
 from .families.builders import find_builder
 from .families.omnivoice.intake import BUILDER, OmniVoiceIntake
 from .families.protocol import Prompts

@@ -32,7 +32,7 @@ def check(device: torch.device, dtype: str, quantize: str | None) -> None:
 
 
 def takes(program: Program) -> bool:
-    """The transformers and the samplers. The codec is float32, and the lookups run at many sizes under graphs."""
+    """The transformers and the samplers. The codec and the lookups run at many sizes under graphs."""
     sortable = "head" not in program.inputs or int(program.inputs["head"].shape[0]) <= _LONGEST_SORT
     return program.kind in _KINDS and sortable
 
@@ -68,6 +68,7 @@ def environment(device_type: str) -> dict[str, str]:
 
 
 def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
+    program = program.narrowed()
     if route(device) == "onnx":
         output.write_bytes(build_engine(to_onnx(program, batch, engine=True), program, batch))
         return

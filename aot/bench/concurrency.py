@@ -1,31 +1,32 @@
-"""`bench --concurrency`: a real server on loopback, and clients that stream from it."""
+"""`bench --concurrency`: a real server on loopback, and processes of clients that stream from it."""
 
-import http.client
-import json
 import re
 import statistics
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+
+import msgspec
+from msgspec import structs
 
 from ...artifacts.bundle import Bundle
-from ...artifacts.errors import Error, check_count
+from ...artifacts.errors import Error, check_count, check_number
+from .. import machine
 from ..backends.compiling import Progress
 from ..backends.pool import module_command
 from ..order import Device, Location
+from .clients import Crowd, Findings
 from .first_output import TEXT, sample_voice
 
-_BYTES_A_SECOND = 2 * 24000  # of pcm
-_UTTERANCES = 3  # that each client is timed on
 _RAMP = 0.2  # of an utterance's length: the time over which clients arrive
+_CLIENTS = 32  # of a process, if the cores allow
+_SERVER_CORES = 3
+_START = 1.0  # seconds that the clients' processes get to start in
+_NUMBERS = 10**5  # of texts, for each count
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,9 @@ class Load:
     first_audio_ms: float  # the median
     first_audio_p95_ms: float
     underruns: int  # utterances that a player, starting with the first bytes, would have had to wait for
-
-
-class _Heard(NamedTuple):
-    real_time_factor: float
-    first_audio_ms: float
-    underran: bool
+    audio_seconds_a_second: float = 0.0  # that all the clients received together
+    refused: int = 0  # requests that the server had no room for
+    new_voice_ms: float | None = None  # the median first audio of requests with a new voice, which the others leave out
 
 
 def bench_concurrency(
@@ -52,13 +50,21 @@ def bench_concurrency(
     *,
     steps: int | None = None,
     paced: bool = False,
+    new_voices: float = 0.0,
+    hang_ups: float = 0.0,
+    websocket: bool = False,
     progress: Progress | None = None,
 ) -> list[Load]:
     """For each count, that many clients keep a request each under way. Every text differs.
 
-    `paced` clients arrive over an utterance's length, and ask for the next only when the last has played.
+    `paced` clients arrive over an utterance's length, and ask for the next only when the last has played. The share
+    `new_voices` of the requests bring a clip of their own, and the share `hang_ups` leave after their first bytes.
     """
     counts = [check_count("Each concurrency", size, 1, 4096) for size in streams]
+    new_voices = check_number("The share of new voices", new_voices, 0, 0.9)
+    hang_ups = check_number("The share of hang-ups", hang_ups, 0, 0.9)
+    if websocket and new_voices:
+        raise Error("A WebSocket's request cannot bring a clip. Leave out --new-voices or --websocket.")
     plan = Bundle.open(bundle).manifest.plan
     report = progress or (lambda _: None)
     if plan.codec is None or plan.prompt is None:
@@ -70,10 +76,21 @@ def bench_concurrency(
         sample_voice(plan).save(Path(voices, "default.voice"))
         options = ["--voices", voices, "--slots", str(max(2, *counts)), *(["--device", str(device)] if device else [])]
         with _server(str(bundle), options) as port:
-            _listen(port, 0, 1)
-            for size in counts:
+            for index, size in enumerate(counts):
                 report(f"Timing {size} streams")
-                loads.append(_summary(size, _crowd(port, size, frames, seconds, paced)))
+                crowd = Crowd(
+                    port,
+                    TEXT,
+                    frames,
+                    size,
+                    first_number=index * _NUMBERS,
+                    ramp=seconds if paced else _RAMP * seconds,
+                    period=seconds if paced else 0.0,
+                    new_voices=new_voices,
+                    hang_ups=hang_ups,
+                    protocol="websocket" if websocket else "http",
+                )
+                loads.append(summary(size, _listen(crowd)))
     return loads
 
 
@@ -93,56 +110,46 @@ def _server(bundle: str, options: list[str]) -> Iterator[int]:
             process.terminate()
 
 
-def _crowd(port: int, size: int, frames: int, seconds: float, paced: bool) -> list[_Heard]:
-    """Unpaced clients are timed only under the full load: from when all have arrived, and all go on until the end."""
-    began = time.perf_counter()
-    numbers = count()
-    enough = [threading.Event() for _ in range(size)]
-    ramp = seconds if paced else _RAMP * seconds
-    period = seconds if paced else 0.0
-
-    def client(index: int) -> list[_Heard]:
-        heard = list[_Heard]()
-        turns = count()
-        try:
-            while not all(event.is_set() for event in ([enough[index]] if paced else enough)):
-                time.sleep(max(0, began + ramp * index / size + period * next(turns) - time.perf_counter()))
-                timed = (paced or time.perf_counter() > began + ramp) and not enough[index].is_set()
-                utterance = _listen(port, next(numbers), frames)
-                if timed:
-                    heard.append(utterance)
-                if len(heard) == _UTTERANCES:
-                    enough[index].set()
-        finally:
-            enough[index].set()
-        return heard
-
-    with ThreadPoolExecutor(size) as pool:
-        return [heard for own in pool.map(client, range(size)) for heard in own]
+def _listen(crowd: Crowd) -> list[Findings]:
+    """Share the clients out among processes, so that none of them waits for another's interpreter."""
+    count = max(1, min(-(-crowd.size // _CLIENTS), machine.cores() - _SERVER_CORES))
+    command, environment = module_command("aot.bench.clients")
+    crowd = structs.replace(crowd, begins=time.monotonic() + _START)
+    with ExitStack() as stack:
+        pipes = []
+        for index in range(count):
+            process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            assert process.stdin is not None and process.stdout is not None
+            own = structs.replace(crowd, clients=tuple(range(index, crowd.size, count)))
+            process.stdin.write(msgspec.json.encode(own) + b"\n")
+            process.stdin.flush()
+            pipes.append((process.stdin, process.stdout))
+        for _, output in pipes:
+            output.readline()
+        for commands, _ in pipes:
+            commands.close()
+        answers = [output.read() for _, output in pipes]
+    if not all(answers):
+        raise Error("A process of the benchmark's clients failed, for the reason above.")
+    return [msgspec.json.decode(answer, type=Findings) for answer in answers]
 
 
-def _listen(port: int, number: int, frames: int) -> _Heard:
-    request = {"input": f"{number} {TEXT}", "response_format": "pcm", "seed": number}
-    body = json.dumps(request | {"min_frames": frames, "max_frames": frames})
-    arrivals = []
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        began = time.perf_counter()
-        connection.request("POST", "/v1/audio/speech", body, {"content-type": "application/json"})
-        response = connection.getresponse()
-        if response.status != 200:
-            raise Error(f"The server refused the benchmark's request: {json.load(response)['error']['message']}")
-        while chunk := response.read1(2**20):
-            arrivals.append((time.perf_counter() - began, len(chunk) / _BYTES_A_SECOND))
-    first = arrivals[0][0]
-    played = 0.0
-    underran = False
-    for at, length in arrivals:
-        underran = underran or at > first + played
-        played += length
-    return _Heard(arrivals[-1][0] / played, 1e3 * first, underran)
-
-
-def _summary(streams: int, heard: list[_Heard]) -> Load:
-    factors, firsts, underruns = zip(*heard, strict=True)
-    p95 = statistics.quantiles(firsts, n=20, method="inclusive")[-1]
-    return Load(streams, statistics.mean(factors), statistics.median(firsts), p95, sum(underruns))
+def summary(streams: int, findings: list[Findings]) -> Load:
+    failure = next((own.failure for own in findings if own.failure), None)
+    if failure:
+        raise Error(f"The server refused the benchmark's request: {failure}")
+    heard = [utterance for own in findings for utterance in own.heard]
+    new = [utterance.first_audio_ms for utterance in heard if utterance.new_voice]
+    firsts = [utterance.first_audio_ms for utterance in heard if not utterance.new_voice] or new
+    return Load(
+        streams=streams,
+        real_time_factor=statistics.mean(utterance.real_time_factor for utterance in heard),
+        first_audio_ms=statistics.median(firsts),
+        first_audio_p95_ms=statistics.quantiles(firsts, n=20, method="inclusive")[-1] if firsts[1:] else firsts[0],
+        underruns=sum(utterance.underran for utterance in heard),
+        audio_seconds_a_second=sum(own.audio_rate for own in findings),
+        refused=sum(own.refused for own in findings),
+        new_voice_ms=statistics.median(new) if new else None,
+    )

@@ -11,8 +11,9 @@ from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, check_count
 from ...artifacts.manifest import Plan
 from ...runtime.execution.executor import Executor
-from ...runtime.execution.loader import choose_build, compiled_executor, weight_reader
+from ...runtime.execution.loader import choose_build, compiled_executor
 from ...runtime.execution.variants import Variants
+from ...runtime.execution.weights import WeightReader
 from ...runtime.families.omnivoice.intake import OmniVoiceIntake
 from ...runtime.masked.engine import MaskedEngine, Run
 from ...runtime.masked.settings import MaskedSettings
@@ -56,7 +57,7 @@ def bench_masked(
         report(f"Timing: {mode}")
         machine.reset_peak_memory(place)
         if mode.startswith("eager"):
-            executor = eager_executor(plan, place, weight_reader(bundle, place), variants=Variants.of(bundle, build))
+            executor = eager_executor(plan, place, WeightReader(bundle, place), variants=Variants.of(bundle, build))
         else:
             executor = compiled_executor(bundle, build, place)
         model = Model(bundle, executor, graphs=mode != "eager", low_memory=mode == "low memory")

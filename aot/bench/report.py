@@ -47,3 +47,4 @@ class Report:
     timings: list[Timing]
     batches_peak_mb: dict[str, float] = field(default_factory=dict)  # with each larger bucket full
     eager_batches_ms: dict[str, float] = field(default_factory=dict)  # of those that fit in memory, with no graph
+    new_voice_ms: dict[str, float] = field(default_factory=dict)  # encoding a 10 s clip: the first, and later ones

@@ -16,11 +16,12 @@ from ...runtime.codecs.kinds import open_codec
 from ...runtime.codecs.protocol import Span
 from ...runtime.execution.executor import Executor
 from ...runtime.execution.graphs import Graphs
-from ...runtime.execution.loader import choose_build, compiled_executor, weight_reader
+from ...runtime.execution.loader import choose_build, compiled_executor
 from ...runtime.execution.variants import Variants
+from ...runtime.execution.weights import WeightReader
 from ...runtime.model import Model
+from ...runtime.scheduling.pacing import POLL
 from ...runtime.scheduling.requests import not_finite
-from ...runtime.scheduling.scheduler import POLL
 from ...runtime.stepwise.engine import Engine, Run
 from ...runtime.stepwise.settings import Settings
 from ...runtime.stepwise.slots import Request
@@ -33,6 +34,8 @@ from .report import Report, Timing, Workload
 from .timing import cold_start, hardware, median_ms, weight_bytes
 
 _EAGER_STEPS = 8  # with a full bucket, where one can take most of a second
+_CLIP_SECONDS = 10
+_VOICE_RUNS = {"first": 0.0, "later": 0.2}  # the seconds for which each is repeated
 
 
 def bench_stepwise(
@@ -56,6 +59,7 @@ def bench_stepwise(
     timings = []
     peaks = dict[str, float]()
     eager = dict[str, float]()
+    new_voice = dict[str, float]()
     wider = sorted({*batches} - {1})
     for mode in modes if baselines else modes[:1]:
         report(f"Timing: {mode}")
@@ -63,10 +67,12 @@ def bench_stepwise(
         if mode == "bundle":
             executor = compiled_executor(bundle, build, place)
         else:
-            executor = eager_executor(plan, place, weight_reader(bundle, place), variants=variants)
+            executor = eager_executor(plan, place, WeightReader(bundle, place), variants=variants)
         model = Model(bundle, executor, slots=1, graphs=mode != "eager")
         real_time, first = _time_requests(model, work)
         memory = machine.peak_memory(place) / 1e6, model.resident_bytes / 1e6
+        if mode == "bundle" and plan.codec and plan.prompt:
+            new_voice = _time_new_voices(model)
         del model
         with executor.active():
             step, stages = _time_stages(executor, executor.graphs(mode != "eager"), batches[0], work)
@@ -92,6 +98,7 @@ def bench_stepwise(
         timings=timings,
         batches_peak_mb=peaks,
         eager_batches_ms=eager,
+        new_voice_ms=new_voice,
     )
 
 
@@ -130,6 +137,20 @@ def _time_requests(model: Model, work: Workload) -> tuple[float | None, float | 
             spoken.append(sum(piece.seconds for piece in pieces if isinstance(piece, Audio)))
 
     return median_ms(speak, model.device, work.seconds) / 1e3 / spoken[0], first
+
+
+def _time_new_voices(model: Model) -> dict[str, float]:
+    """`encode_voice` of clips that the model has not heard, after `load_encoder`, as in a server."""
+    spec = model.manifest.plan.codec
+    assert spec is not None
+    frames = min(_CLIP_SECONDS * spec.sample_rate // spec.hop, max(1, model.manifest.plan.decoder.context // 2))
+    generator = torch.Generator().manual_seed(0)
+    model.load_encoder()
+
+    def clip() -> tuple[torch.Tensor, int]:
+        return 0.1 * torch.randn((spec.channels, frames * spec.hop), generator=generator), spec.sample_rate
+
+    return {name: median_ms(model.encode_voice, model.device, seconds, clip) for name, seconds in _VOICE_RUNS.items()}
 
 
 def _request(executor: Executor, work: Workload, *, guided: bool = False) -> Request:

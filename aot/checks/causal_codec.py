@@ -4,7 +4,8 @@ import torch
 
 from ...artifacts.manifest import Codec, Plan
 from ...runtime.codecs.causal import CausalCodec, Span
-from ...runtime.execution.executor import Executor, State
+from ...runtime.execution.executor import Executor
+from ...runtime.execution.state import State
 from .measures import Tensors
 
 

@@ -99,5 +99,5 @@ class Golden:
             codec = executor.plan.codec
             if codec:
                 found = _CODEC_CHECKS[codec.kind].codec_outputs(executor, codec, self.inputs)
-                checks += compare_codec(found, self.outputs)
+                checks += compare_codec(found, self.outputs, codec.dtype)
         return checks

@@ -38,13 +38,14 @@ def finding(name: str, measure: str, error: float, bound: float | None) -> Check
     return Check(name, measure, error if math.isfinite(error) else None, bound)
 
 
-def compare_codec(found: Tensors, wanted: Tensors) -> list[Check]:
+def compare_codec(found: Tensors, wanted: Tensors, dtype: str) -> list[Check]:
+    """The quantiser is float32 whatever the `dtype`."""
     audio, latents, residuals = (
         relative(found[f"codec.{name}"], wanted[f"codec.{name}"]) for name in ("audio", "latents", "residuals")
     )
     agreed = (found["codec.chosen"] == wanted["codec.chosen"]) & (residuals <= BOUNDS["float32"])
     return [
-        worst("codec audio", [audio], BOUNDS["float32"]),
-        worst("codec latents", [latents], BOUNDS["float32"]),
+        worst("codec audio", [audio], BOUNDS[dtype]),
+        worst("codec latents", [latents], BOUNDS[dtype]),
         Check("codec codes", "share that differ", 1 - agreed.double().mean().item(), 0.02),
     ]

@@ -1,7 +1,7 @@
 """Causal grouped-query attention with its q/k norms, RoPE and cache write: the definition."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -121,3 +121,18 @@ def attend(
     q = (q * size**-0.5).view(batch, rows, groups, shared, size).transpose(1, 2).flatten(2, 3)
     mixed = forms.mix(q, k, v, visible[:, None]).reshape(batch, groups, rows, shared * size)
     return mixed.transpose(1, 2).reshape(batch * rows, heads * size)
+
+
+def attend_ring(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    *rest: Any,
+    clock: Tensor,
+    whole: Callable[..., Tensor] = attend,
+) -> Tensor:
+    """`attend` with a window, where `positions` count frames. `clock` is the rows a frame, and then the window."""
+    rate, window = clock.unbind()
+    return whole(qkv, keys, values, slots, positions * rate, *rest, span=keys.shape[2], window=window)

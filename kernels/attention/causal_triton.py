@@ -16,7 +16,7 @@ from ..overlap_triton import overlapping, overlaps, wait_for_previous
 
 
 @triton.jit
-def _head_factors(
+def head_factors(
     norm_ptr: tl.tensor, cos: tl.tensor, signed_sin: tl.tensor, SIZE: tl.constexpr, NORM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """What an element and its RoPE partner are multiplied by: the rotation, and the norm's gains."""
@@ -102,8 +102,8 @@ def _attend_kernel(
         angles = position.to(tl.float32) * tl.load(frequencies_ptr + dims % (SIZE // 2))
         cos = tl.cos(angles)
         signed_sin = tl.where(dims < SIZE // 2, -1.0, 1.0) * tl.sin(angles)
-    q_own, q_partners = _head_factors(q_norm_ptr, cos, signed_sin, SIZE, NORM)
-    k_own, k_partners = _head_factors(k_norm_ptr, cos, signed_sin, SIZE, NORM)
+    q_own, q_partners = head_factors(q_norm_ptr, cos, signed_sin, SIZE, NORM)
+    k_own, k_partners = head_factors(k_norm_ptr, cos, signed_sin, SIZE, NORM)
 
     wait_for_previous(OVERLAP)  # it made qkv, and wrote nothing that is read above
     row_ptr = qkv_ptr + sequence * (HEADS + 2 * GROUPS) * SIZE

@@ -1,4 +1,4 @@
-"""What the matrix-vector and the tensor-core kernels share: int8 weights, the bias and the activations."""
+"""What the matrix-vector and the tensor-core kernels share: prefetching, int8 weights, the bias and the activations."""
 
 import triton
 import triton.language as tl
@@ -35,6 +35,14 @@ def to_float(tile: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     else:
         values = tile.to(tl.float32)
     return values
+
+
+@triton.jit
+def prefetch(weight_ptr: tl.tensor, rows: tl.tensor, first: tl.tensor, K: tl.constexpr, LINES: tl.constexpr) -> None:
+    """Start some 128-byte lines of some rows, from column `first`, on their way into L2."""
+    columns = tl.minimum(first + tl.arange(0, LINES) * (1024 // weight_ptr.dtype.element_ty.primitive_bitwidth), K - 1)
+    lines = weight_ptr + rows[:, None] * K + columns[None, :]
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

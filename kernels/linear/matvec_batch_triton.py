@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
-from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms
+from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms, prefetch
 from .matmul_invariant_triton import add_segments
 from .operands import Operands
 
@@ -45,14 +45,6 @@ def _norm_kernel(
     if CENTRE:
         x += shift.to(tl.float32)
     tl.store(out_ptr + tl.program_id(0) * K + columns, x.to(out_ptr.dtype.element_ty), mask=columns < K)
-
-
-@triton.jit
-def _prefetch(weight_ptr: tl.tensor, rows: tl.tensor, first: tl.tensor, K: tl.constexpr, LINES: tl.constexpr) -> None:
-    """Start some 128-byte lines of some rows, from column `first`, on their way into L2."""
-    columns = tl.minimum(first + tl.arange(0, LINES) * (1024 // weight_ptr.dtype.element_ty.primitive_bitwidth), K - 1)
-    lines = weight_ptr + rows[:, None] * K + columns[None, :]
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [lines], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -96,9 +88,9 @@ def _matmul_kernel(
     if SPLITS > 1:
         out_ptr += tl.program_id(1) * (BATCH * N)
     if OVERLAP and LINES > 0:
-        _prefetch(weight_ptr, rows, first, K, LINES)
+        prefetch(weight_ptr, rows, first, K, LINES)
         if ACTIVATION == SWIGLU:
-            _prefetch(weight_ptr, rows + N, first, K, LINES)
+            prefetch(weight_ptr, rows + N, first, K, LINES)
     scale, bias = output_terms(scale_ptr, bias_ptr, rows[:, None], SCALE, BIAS)
     if ACTIVATION == SWIGLU:
         up_scale, up_bias = output_terms(scale_ptr, bias_ptr, rows[:, None] + N, SCALE, BIAS)
@@ -162,26 +154,34 @@ def tiling(batch: int, n: int, k: int, *, gated: bool = False) -> Tiling:
     return Tiling(16, 256, 2, 3 if batch > 16 else 6 if k > 4096 else 4, 8)
 
 
+def rounded_input(operands: Operands) -> Tensor:
+    """The product's input after its norm, in the model's dtype. With no norm it is `x` as it is."""
+    x, weight, _, norm_weight, norm_bias, _, eps, _ = operands
+    if norm_weight is None:
+        return x
+    rows, k = x.shape
+    normed = torch.empty_like(x, dtype=weight.dtype)
+    wrap_triton(_norm_kernel)[(rows,)](
+        x,
+        norm_weight,
+        norm_weight if norm_bias is None else norm_bias,
+        normed,
+        K=k,
+        EPS=eps,
+        CENTRE=norm_bias is not None,
+        OVERLAP=overlaps(x),
+        BLOCK_K=triton.next_power_of_2(k),
+        num_warps=4,
+    )
+    return normed
+
+
 def launch(operands: Operands) -> Tensor:
-    x, weight, bias, norm_weight, norm_bias, residual, eps, activation = operands
+    _, weight, bias, _, _, residual, _, activation = operands
+    x = rounded_input(operands)
     batch, k = x.shape
     n = operands.width
     half = weight.dtype
-    if norm_weight is not None:
-        raw = x
-        x = torch.empty_like(x, dtype=half)
-        wrap_triton(_norm_kernel)[(batch,)](
-            raw,
-            norm_weight,
-            norm_weight if norm_bias is None else norm_bias,
-            x,
-            K=k,
-            EPS=eps,
-            CENTRE=norm_bias is not None,
-            OVERLAP=overlaps(x),
-            BLOCK_K=triton.next_power_of_2(k),
-            num_warps=4,
-        )
     tile = tiling(batch, n, k, gated=operands.gated)
     sequences = min(tile.sequences, max(16, triton.next_power_of_2(batch)))
     splits = tile.splits

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...artifacts.manifest import Call, Dimension
+from ...artifacts.manifest import Call, Dimension, StateSpec
 from ..draft import SLOTS, Draft, floats, ids
 from ..programs import Project, WindowBlock
 
@@ -50,6 +50,7 @@ def window_blocks(
     # The ring is written before it is read, so it holds the first query's whole window and the rest of the chunk.
     capacity = window.length - 1 + window.max_chunk * window.tokens
     ring = floats("slots", window.heads, "capacity", size)
+    state = StateSpec("float32", ("slots", window.heads, capacity, size), "ring", window.tokens)
     sizes = TOKENS | SEQUENCES | SLOTS | {"capacity": Dimension(1200, LONGEST_RING)}
     block = WindowBlock("gelu", eps)
     calls = []
@@ -57,7 +58,8 @@ def window_blocks(
         width = len(layer["norm1"])
         inputs = {"x": floats("count", width), **PLACES, "keys": ring, "values": ring}
         weights = draft.add_weights(f"{scope}.{index}", layer, torch.float32) | shared
-        cache = draft.add_cache(f"{scope}.{index}", "float32", window.heads, capacity, size)
+        cache = {name: f"{scope}.{index}.{name}" for name in ("keys", "values")}
+        draft.state.update(dict.fromkeys(cache.values(), state))
         calls.append(draft.call("codec.block", block, inputs, weights, state=cache, dimensions=sizes, width=width))
     return calls
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ...artifacts.manifest import Call, Dimension
+from ...artifacts.manifest import Call, Dimension, StateSpec
 from ...kernels.convolution import ring_capacity
 from ..draft import SLOTS, Draft, floats, ids
 from ..programs.codec import Activation, GatherTaps, PadEnd, ResidualUnit
@@ -144,7 +144,8 @@ class Convolutions:
             "clock": torch.tensor([self.rate, repeats_edge]),
         }
         capacity = ring_capacity(history, self.rate, self._max_chunk)
-        self._draft.state[f"{scope}.ring"] = floats("slots", 1, capacity, width)
+        per_frame = ring_capacity(history, self.rate, self._max_chunk + 1) - capacity
+        self._draft.state[f"{scope}.ring"] = StateSpec("float32", ("slots", 1, capacity, width), "ring", per_frame)
         return self._draft.add_weights(scope, tensors), {"ring": f"{scope}.ring"}
 
 

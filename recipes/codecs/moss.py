@@ -1,4 +1,4 @@
-"""The MOSS audio tokenizer: windowed causal transformers around a residual quantiser, always in float32.
+"""The MOSS audio tokenizer: windowed causal transformers around a residual quantiser.
 
 Everything between two transformers is linear (an output projection, patch reshapes, an input projection), so it is
 folded into one matrix, and the runtime only ever views rows at a new width. Stages of one width then share a

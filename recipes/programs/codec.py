@@ -1,4 +1,4 @@
-"""The codecs' programs. They are float32 throughout."""
+"""The codecs' programs. They are float32, but a `WindowBlock`'s matrices and rings may be in half precision."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -29,8 +29,7 @@ class WindowBlock(Block):
         return ops.matmul_invariant
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
-        rate, window = t["clock"].unbind()
-        return self._attend(ops.attend_window, qkv, t, t["positions"] * rate, span=t["keys"].shape[2], window=window)
+        return self._attend(ops.attend_ring, qkv, t, t["positions"], clock=t["clock"])
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def spec_of(tensor: Tensor) -> TensorSpec:
 def trace(program: Program) -> Trace:
     """Refuses a definition that fails on the program's inputs, or does not keep to its `outputs` and `writes`."""
     kind: type = resolve(program.kind)
-    return _trace(kind, msgspec.json.encode(program.without_results()))
+    return _trace(kind, msgspec.json.encode(program.narrowed().without_results()))
 
 
 @lru_cache(maxsize=512)

@@ -22,7 +22,7 @@ class Embed(Definition):
 
 @dataclass(frozen=True)
 class Block(Definition):
-    """A pre-norm transformer block over any number of new rows of a sequence.
+    """A pre-norm transformer block over any number of new rows, of which each sequence has an equal share.
 
     Given `projected`, the rows' q, k and v from a table, it has no first norm or qkv matrix.
     """
@@ -45,14 +45,14 @@ class Block(Definition):
         return (apply(product, t, "down", inner, residual=x),)
 
     def product(self, ops: Ops) -> Matmul:
-        return ops.matmul
+        return ops.matmul_rows
 
     def shortcut(self, ops: Ops, t: Tensors) -> Tensor:
         """What attention's result is added to."""
         return t["x"]
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
-        return self._attend(ops.attend, qkv, t, t["positions"], span=t["span"].shape[0])
+        return self._attend(ops.attend_rows, qkv, t, t["positions"], span=t["span"].shape[0])
 
     def _attend(self, op: Callable[..., Tensor], qkv: Tensor, t: Tensors, positions: Tensor, **reach: object) -> Tensor:
         caches = (t["keys"], t["values"], t["slots"])

@@ -3,23 +3,26 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...artifacts.manifest import Codec
-from ..execution.executor import Executor, Routine, State
+from ..execution.executor import Executor, Routine
 from ..execution.graphs import Graphs, buckets
 from ..execution.precision import exact_convolutions
+from ..execution.state import State
 from .higgs_encoder import HiggsEncoder
-from .protocol import Span, windows
+from .protocol import Span, Waveforms, windows
 
 
 class BidirectionalCodec:
     """A window is padded to a bucket even without graphs: convolution libraries plan anew for each length."""
 
     mixes = False
+    background = False
 
     def __init__(self, executor: Executor, spec: Codec, graphs: Graphs) -> None:
         self.spec = spec
@@ -48,7 +51,10 @@ class BidirectionalCodec:
         return torch.cat(pieces)
 
     def decode_many(self, spans: Sequence[Span]) -> list[Tensor]:
-        return [self.decode(span.codes)[None] for span in spans]
+        return [self.decode(cast(Tensor, span.codes))[None] for span in spans]  # a masked loop's are on the host
+
+    def launch(self, spans: Sequence[Span]) -> Waveforms:
+        return self.decode_many(spans).copy
 
     def encode(self, waveform: Tensor) -> Iterator[Tensor]:
         with self.encoder() as encoder:

@@ -1,18 +1,23 @@
 """Codes to audio and back, a few frames at a time. Streaming and one-shot decoding are the same calls."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...artifacts.manifest import Codec
-from ..execution.executor import Executor, Routine, State
+from ..execution.executor import Executor, Routine
 from ..execution.graphs import Graphs
-from .protocol import Span
+from ..execution.state import State
+from ..execution.transfers import download
+from .calls import Portion, mixed_calls, single_calls, tabulate
+from .causal_encoder import CausalEncoder
+from .protocol import Span, Waveforms
+from .short_rings import short_rings
 
 _SIZE_STEP = 8  # between the sizes of mixed calls, beyond one stream's chunk
 
@@ -22,129 +27,100 @@ class CausalCodec:
 
     Where the programs allow it, a call *mixes* frames of many streams, each frame a sequence of its own. A frame's
     samples then do not depend on what else is in the call. Otherwise a call takes a chunk of one stream.
+
+    On a GPU it decodes on a CUDA stream of its own, beside the decoder's steps, so `graphs` must be no one else's.
     """
 
     def __init__(self, executor: Executor, spec: Codec, state: State, graphs: Graphs) -> None:
         self.spec = spec
         self.state = state
         self._executor = executor
-        room = _most_sequences(executor)
+        self._encoder: CausalEncoder | None = None
+        room = executor.most_sequences("codec.decode")
         self.mixes = room > 1
-        self._chunks = [1 << power for power in reversed(range(spec.max_chunk.bit_length()))]
+        self.background = executor.device.type == "cuda"
+        chunks = [1 << power for power in range(spec.max_chunk.bit_length())]
         self._most = min(room, state.slots * spec.max_chunk) if self.mixes else spec.max_chunk
-        sizes = sorted({*self._chunks, *range(self._most, spec.max_chunk, -_SIZE_STEP)}, reverse=True)
+        sizes = sorted({*chunks, *range(self._most, spec.max_chunk, -_SIZE_STEP)}, reverse=True)
         # A row for each frame: its slot, its position and its codes.
-        self._table = torch.zeros((sizes[0], 2 + spec.codebooks), dtype=torch.int64, device=executor.device)
+        table = torch.zeros((sizes[0], 2 + spec.codebooks), dtype=torch.int64, device=executor.device)
+        self._tables = {size: table[:size] for size in sizes}
         # The functions hold no reference to `self`, so dropping a model frees its memory without a collection.
-        run = partial(_decode, executor.routine("codec.lookup", state), executor.routine("codec.decode", state))
-        self._calls = {size: graphs.capture(partial(run, self._table[:size], self.mixes)) for size in sizes}
+        self._decode = partial(_decode, executor.routine("codec.lookup", state), spec.channels, self.mixes)
+        run = partial(self._decode, executor.routine("codec.decode", state))
+        self._calls = {size: graphs.capture(partial(run, self._tables[size])) for size in sizes}
+        self._shortens = executor.compiled and not (self.background or self.mixes) and bool(state.tensors)
+        if self.background:
+            self._stream = torch.cuda.Stream(executor.device, priority=-1)  # a listener waits for what it makes
+            weakref.finalize(self, self._stream.synchronize).atexit = False  # before its memory goes to others
 
     def decode(self, slot: int, position: int, codes: Tensor) -> Tensor:
         """Continue a slot's stream at frame `position`: codes [frames, n] -> waveform [channels, frames * hop]."""
         return self.decode_many([Span(slot, position, codes)])[0]
 
     def decode_many(self, spans: Sequence[Span]) -> list[Tensor]:
-        """A waveform for each span. Those of one slot must be in order."""
-        spec = self.spec
-        lengths = [len(span.codes) for span in spans]
-        # With numpy, since each torch operation gives up the interpreter's lock, which a busy server is slow to return.
-        table = np.full((sum(lengths), 2 + spec.codebooks), spec.codebook_size, np.int64)
-        start = 0
-        for (slot, position, codes), length in zip(spans, lengths, strict=True):
-            rows = table[start : start + length]
-            start = start + length
-            rows[:, 0] = slot
-            rows[:, 1] = range(position, position + length)
-            rows[:, 2 : 2 + codes.shape[1]] = codes.numpy(force=True)
-        samples = np.empty((len(table), spec.hop * spec.channels), np.float32)
-        start = 0
-        counts = (
-            self._mixed(table[:, 0].tolist()) if self.mixes else (n for own in lengths for _, n in self._split(own))
-        )
-        for count in counts:
-            size = min(size for size in self._calls if size >= count)
-            # Spare frames repeat the last. They compute and store the same values.
-            self._table[:size].copy_(torch.from_numpy(table[start + np.arange(size).clip(max=count - 1)]))
-            torch.from_numpy(samples[start : start + count]).copy_(self._calls[size]().view(size, -1)[:count])
-            start += count
-        parts = np.split(samples, np.cumsum(lengths, dtype=int))[:-1]
-        return [torch.from_numpy(part.reshape(-1, spec.channels).T.copy()) for part in parts]
+        return self.launch(spans)()
 
-    def silence(self, seconds: float, *, mono: object = False) -> Tensor:
-        return torch.zeros(
-            (1 if mono else self.spec.channels, round(seconds * self.spec.sample_rate)), dtype=torch.float32
-        )
+    def launch(self, spans: Sequence[Span]) -> Waveforms:
+        spec = self.spec
+        calls = mixed_calls(spans, spec.max_chunk, self._most) if self.mixes else single_calls(spans, spec.max_chunk)
+        counts = [sum(portion.frames for portion in call) for call in calls]
+        sizes = [min(size for size in self._calls if size >= count) for count in counts]
+        table = tabulate(spans, calls, sizes, spec, self._executor.device)
+        if self.background:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            table.record_stream(self._stream)
+        with torch.cuda.stream(self._stream) if self.background else nullcontext():
+            samples = [download(self._call(rows)) for rows in table.split(sizes)]
+        return partial(_waveforms, spec, len(spans), calls, samples)
 
     def encode(self, waveform: Tensor) -> Iterator[Tensor]:
-        """[channels, samples] -> codes [frames, codebooks], a chunk at a time."""
-        for x in self.latents(waveform):
-            columns = []
-            for quantize in self._encoder[1]:
-                values = quantize(x=x)
-                x = values["x"]
-                columns.append(values["code"])
-            yield torch.stack(columns, dim=1).cpu()
+        return self._loaded_encoder().encode(waveform)
 
     def latents(self, waveform: Tensor) -> Iterator[Tensor]:
-        """The encoder's output before the quantiser, [frames, width] a chunk. A partial frame is padded or dropped."""
-        device = self._executor.device
-        hop = self.spec.hop
-        samples = waveform.shape[1]
-        if self.spec.pads_clips:
-            waveform = F.pad(waveform, (0, -samples % hop))
-        slot = torch.zeros(1, dtype=torch.int64, device=device)
-        for start, size in self._split(waveform.shape[1] // hop):
-            interleaved = waveform[:, start * hop : (start + size) * hop].T.flatten().to(device, copy=True)
-            position = torch.tensor([start], device=device)
-            length = torch.tensor([samples - start * hop], device=device)
-            yield self._encoder[0](x=interleaved, slots=slot, positions=position, length=length)["x"]
+        return self._loaded_encoder().latents(waveform)
 
     def load_encoder(self) -> None:
-        list(self.encode(torch.zeros((self.spec.channels, self.spec.hop))))
+        self._loaded_encoder().warm_up()
 
     def unload_encoder(self) -> None:
-        vars(self).pop("_encoder", None)
+        self._encoder = None
 
-    @cached_property
-    def _encoder(self) -> tuple[Routine, list[Routine]]:
-        state = State(self._executor.plan, 1, self._executor.device)
-        rounds = [self._executor.routine(f"codec.quantize.{k}", state) for k in range(self.spec.codebooks)]
-        return self._executor.routine("codec.encode", state), rounds
+    def _loaded_encoder(self) -> CausalEncoder:
+        if self._encoder is None:
+            self._encoder = CausalEncoder(self._executor, self.spec)
+        return self._encoder
 
-    def _split(self, frames: int) -> Iterator[tuple[int, int]]:
-        """Cover one stream's `frames` with chunks (start, size)."""
-        start = 0
-        for size in self._chunks:
-            while frames - start >= size:
-                yield start, size
-                start += size
-
-    def _mixed(self, slots: list[int]) -> Iterator[int]:
-        """How many of these frames each call takes. A ring has room for no more than a chunk beyond its window."""
-        taken = Counter[int]()
-        count = 0
-        for slot in slots:
-            if count == self._most or taken[slot] == self.spec.max_chunk:
-                yield count
-                taken = Counter()
-                count = 0
-            taken[slot] += 1
-            count += 1
-        if count:
-            yield count
+    def _call(self, rows: Tensor) -> Tensor:
+        """The samples [channels, frames * hop] of a table's rows, valid until the next call."""
+        if not self._shortens:
+            self._tables[len(rows)].copy_(rows)
+            return self._calls[len(rows)]()
+        slot, position = rows[0, :2].tolist()
+        rings = short_rings(self._executor.plan, self.state, slot, position, len(rows))
+        rows[:, 0] = 0
+        return self._decode(self._executor.routine("codec.decode", rings), rows)
 
 
-def _most_sequences(executor: Executor) -> int:
-    """Eager programs would copy a whole ring for each sequence, so they take one."""
-    programs = (executor.program(call.program) for call in executor.plan.routines["codec.decode"])
-    sizes = [(program, program.inputs["slots"].shape[0]) for program in programs if "slots" in program.inputs]
-    most = (program.dimensions[size].most if isinstance(size, str) else size for program, size in sizes)
-    return min(most, default=1) if executor.compiled else 1
-
-
-def _decode(lookup: Routine, decode: Routine, table: Tensor, mixes: bool) -> Tensor:
+def _decode(lookup: Routine, channels: int, mixes: bool, decode: Routine, table: Tensor) -> Tensor:
     places = table if mixes else table[:1]
     slots, positions, codes = (
         part.clone(memory_format=torch.contiguous_format) for part in (places[:, 0], places[:, 1], table[:, 2:])
     )
-    return decode(x=lookup(rows=codes)["x"], slots=slots, positions=positions)["x"]
+    interleaved = decode(x=lookup(rows=codes)["x"], slots=slots, positions=positions)["x"]
+    return interleaved.view(-1, channels).T.contiguous()
+
+
+def _waveforms(
+    spec: Codec, spans: int, calls: Sequence[Sequence[Portion]], samples: Sequence[Callable[[], np.ndarray]]
+) -> list[Tensor]:
+    """Each span's samples, gathered from its calls into memory of its own."""
+    parts = [[np.empty((spec.channels, 0), np.float32)] for _ in range(spans)]
+    for call, wait in zip(calls, samples, strict=True):
+        values = wait()
+        start = 0
+        for portion in call:
+            stop = start + portion.frames * spec.hop
+            parts[portion.span].append(values[:, start:stop])
+            start = stop
+    return [torch.from_numpy(np.concatenate(own, axis=1)) for own in parts]

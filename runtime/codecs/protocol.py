@@ -1,12 +1,24 @@
 """What the rest of the runtime asks of any codec."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from ...artifacts.manifest import Codec
-from ..execution.executor import State
+from ..execution.state import State
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """Codes that are still where the decoder drew them: some rows of a table [rows, n] on the device."""
+
+    table: Tensor
+    rows: range
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
 
 class Span(NamedTuple):
@@ -14,7 +26,10 @@ class Span(NamedTuple):
 
     slot: int
     position: int
-    codes: Tensor
+    codes: Tensor | Drawn
+
+
+Waveforms = Callable[[], list[Tensor]]
 
 
 class Window(NamedTuple):
@@ -41,12 +56,16 @@ class AudioCodec(Protocol):
     spec: Codec
     state: State
     mixes: bool  # whether one call takes frames of many streams
+    background: bool  # whether what `launch` starts goes on beside the decoder's steps
 
     def decode_many(self, spans: Sequence[Span]) -> list[Tensor]:
         """A waveform [channels, frames * hop] on the host for each span. Those of one slot must be in order.
 
         A bidirectional codec keeps no state, so to it each span is a whole utterance.
         """
+
+    def launch(self, spans: Sequence[Span]) -> Waveforms:
+        """Start `decode_many`. The result waits for it. Drawn codes are read before the device's later work."""
 
     def encode(self, waveform: Tensor) -> Iterator[Tensor]:
         """[channels, samples] -> codes [frames, codebooks] on the host, in parts. Other calls may come between."""

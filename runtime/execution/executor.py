@@ -3,7 +3,7 @@
 Compiled code checks nothing itself. A wrong size reads out of bounds, and a wrong stride gives wrong results silently.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
 
@@ -14,38 +14,13 @@ from ...artifacts.errors import Error
 from ...artifacts.manifest import BATCH, Call, Pins, Plan, Program, Rows
 from .graphs import Graphs
 from .precision import exact_products
+from .state import State
 from .variants import Variants
+from .weights import WeightReader
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 T = TypeVar("T")
 _ALIGNMENT = 16
-_CURE = "Load with fewer slots, or build with a smaller --context."
-
-
-def too_many_slots(slots: int) -> Error:
-    return Error(f"There is not enough memory for {slots} slots. {_CURE}")
-
-
-class State:
-    """The caches of `slots` sequences. They start uninitialised: attention ignores what it has not written."""
-
-    def __init__(self, plan: Plan, slots: int, device: torch.device) -> None:
-        self._plan = plan
-        self.slots = slots
-        self._device = device
-        self.tensors: dict[str, Tensor] = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self.tensors:
-            spec = self._plan.state[name]
-            shape = torch.Size((self.slots, *map(int, spec.shape[1:])))
-            if shape.numel() >= 2**31:
-                raise Error(f"{self.slots} slots make the cache {name} too large for 32-bit indices. {_CURE}")
-            try:
-                self.tensors[name] = torch.empty(shape, dtype=getattr(torch, spec.dtype), device=self._device)
-            except RuntimeError as error:
-                raise too_many_slots(self.slots) from error
-        return self.tensors[name]
 
 
 class _BoundCall:
@@ -101,7 +76,8 @@ class Executor:
     """A plan on a device. Its programs are compiled or eager, as `runner` has it and `compiled` says.
 
     `read` gives a weight by name, on the device. `runner` gives a program by name, for one of the `variants`.
-    `overlapping` names the compiled kernels that a graph may overlap.
+    `overlapping` names the compiled kernels that a graph may overlap. `wide` names the programs that were compiled with
+    their dimensions for GPUs only.
     """
 
     def __init__(
@@ -114,6 +90,7 @@ class Executor:
         overlapping: Sequence[str] = (),
         *,
         compiled: bool = True,
+        wide: Collection[str] = (),
     ) -> None:
         self.plan = plan
         self.device = device
@@ -122,12 +99,18 @@ class Executor:
         self._read = read
         self._runner = runner
         self._overlapping = overlapping
+        self._wide = wide
         self.loaded: dict[str, Tensor] = {}
 
     def weight(self, name: str) -> Tensor:
         if name not in self.loaded:
             self.loaded[name] = self._read(name)
         return self.loaded[name]
+
+    def read_ahead(self, routines: Iterable[str]) -> None:
+        """Start to read the weights that these routines will be bound to."""
+        if isinstance(self._read, WeightReader):
+            self._read.read_ahead(self.plan.weights_of(routines) - self.loaded.keys())
 
     def graphs(self, enabled: bool = True) -> Graphs:
         return Graphs(self.device, enabled, self._overlapping)
@@ -144,7 +127,15 @@ class Executor:
     def program(self, name: str) -> Program:
         """Its signature as it runs here."""
         program = self.plan.programs[name]
-        return program.narrowed() if self.compiled and self.device.type == "cpu" else program
+        return program.narrowed() if self.compiled and name not in self._wide else program
+
+    def most_sequences(self, routine: str) -> int:
+        """The sequences that a call of a routine takes. Eager programs would copy a cache for each, so take one."""
+        programs = (self.program(name) for name in {call.program for call in self.plan.routines[routine]})
+        places = ("slots", "positions")
+        sizes = [(own, own.inputs[name].shape[0]) for own in programs for name in places if name in own.inputs]
+        most = (program.dimensions[size].most if isinstance(size, str) else size for program, size in sizes)
+        return min(most, default=1) if self.compiled else 1
 
     def bound_weight(self, weight: str | Rows) -> Tensor:
         if isinstance(weight, str):

@@ -37,11 +37,16 @@ class Graphs:
 
     def __init__(self, device: torch.device, enabled: bool = True, overlapping: Collection[str] = ()) -> None:
         """`overlapping` names the kernels that may start before the previous one has ended."""
+        self._device = device
         self._overlapping = overlapping
         self.enabled = enabled and device.type == "cuda"
         if self.enabled:
             self._stream = torch.cuda.Stream(device)
             self._pool = torch.cuda.graph_pool_handle()
+
+    def apart(self) -> "Graphs":
+        """Graphs like these with a pool of their own, which may therefore run at the same time."""
+        return Graphs(self._device, self.enabled, self._overlapping)
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         """`function` must read its inputs from tensors that stay in place. It runs once, to warm up.

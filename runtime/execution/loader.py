@@ -4,16 +4,18 @@ import warnings
 from collections.abc import Callable, Mapping
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...artifacts.bundle import CURE, WEIGHTS, Bundle
+from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, MisfitError
 from ...artifacts.manifest import Build, Pins, form_name
 from ...artifacts.target import misfit, resolve_device
 from .backends import BACKENDS
 from .executor import Executor, Runner
 from .variants import DEFAULT_BACKEND, Variants, extend_command
+from .weights import WeightReader
+
+_ENCODER = ("codec.encode", "codec.quantize.")  # the routines that load with the first clip
 
 
 def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tuple[Build, torch.device]:
@@ -92,29 +94,14 @@ def compiled_executor(
 ) -> Executor:
     """It loads its own `programs`, and reads each `weight` itself, unless it is given them."""
     plan = bundle.manifest.plan
-    weight = weight or weight_reader(bundle, device)
+    if weight is None:
+        weight = WeightReader(bundle, device)
+        weight.read_ahead(plan.weights_of(name for name in plan.routines if not name.startswith(_ENCODER)))
     runners = programs or load_programs(bundle, build, device)
 
     def runner(name: str, batch: int, pins: Pins) -> Runner:
         return runners[form_name(name, *plan.programs[name].form(batch, pins))]
 
-    return Executor(plan, device, weight, runner, Variants.of(bundle, build, str(device)), build.overlapping)
-
-
-def weight_reader(bundle: Bundle, device: torch.device, *, quick: bool = True) -> Callable[[str], Tensor]:
-    """Weights are read when a routine first binds them, so an encoder that is never used takes no memory."""
-    path = bundle.file(WEIGHTS, quick=quick)
-    try:
-        file = safe_open(path, "pt", backend="pread")  # a mapping would stay resident, as a second copy
-    except (SafetensorError, OSError) as error:
-        raise Error(f"{path} is damaged ({error}). {CURE}") from error
-
-    def read(name: str) -> Tensor:
-        try:
-            return file.get_tensor(name).to(device, copy=True)  # torch's own memory is aligned; the reader's may not be
-        except SafetensorError as error:
-            raise Error(f"{path} lacks the tensor {name}. {CURE}") from error
-        except torch.OutOfMemoryError as error:
-            raise Error(f"{device} has too little free memory for this bundle's weights. Free some.") from error
-
-    return read
+    ours = (artifact.program for artifact in build.artifacts if artifact.backend == DEFAULT_BACKEND)
+    wide = set(ours) if device.type == "cuda" else set()
+    return Executor(plan, device, weight, runner, Variants.of(bundle, build, str(device)), build.overlapping, wide=wide)

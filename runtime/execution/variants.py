@@ -117,6 +117,7 @@ def _rebuild_options(manifest: Manifest, build: Build, device: str) -> list[str]
         "--state-dtype": plan.decoder.recurrent,
         "--batch": ",".join(map(str, build.batches)),
         "--codec": _codec(manifest),
+        "--codec-dtype": _codec_dtype(plan, build),
         "--quantize": plan.quantize,
         "--only": None if plan.decoder.backbone else "frame",
     }
@@ -145,6 +146,12 @@ def _codec(manifest: Manifest) -> str | None:
     if plan.decoder.masked and plan.codec.source == manifest.source:  # it lies within the model's own folder
         return None
     return _findable(plan.codec.source, "CODEC")
+
+
+def _codec_dtype(plan: Plan, build: Build) -> str | None:
+    """None where a build would not consider another."""
+    exact = plan.dtype == "float32" or build.target.device == "cpu"
+    return None if plan.codec is None or (exact and plan.codec.dtype == "float32") else plan.codec.dtype
 
 
 def _pin_options(pins: Pins) -> list[str]:

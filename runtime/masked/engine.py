@@ -12,8 +12,9 @@ from torch import Tensor
 from ...artifacts.controls import NOT_FINITE, STEP, Controls
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Decoder
-from ..execution.executor import Executor, Routine, State
+from ..execution.executor import Executor, Routine
 from ..execution.graphs import Graphs, buckets
+from ..execution.state import State
 
 BURST = 8  # the most steps between looks at the device's output
 _SATURATING_ROWS = 8192  # a GPU gains nothing from a larger pass

@@ -1,11 +1,11 @@
 """What the scheduler asks of a decode loop, and of the sink that takes a request's output."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from ..codecs.protocol import Span
+from ..codecs.protocol import Drawn, Span
 from ..outputs import Piece, Result
 
 
@@ -23,6 +23,13 @@ class Run(Protocol):
         """The frames or tokens that it has given."""
 
 
+class DrawingRun(Run, Protocol):
+    """A run whose frames can go to a codec from where they were drawn."""
+
+    def on_device(self, start: int, count: int) -> Drawn:
+        """Its codes from frame `start` on, valid for as long as it has its slots."""
+
+
 R = TypeVar("R", bound=Run)
 R_co = TypeVar("R_co", bound=Run, covariant=True)
 Collect = Callable[[], None]
@@ -35,18 +42,18 @@ class Loop(Protocol[R]):
     """
 
     incremental: bool  # whether a run gives output as it steps, and not all at its end
+    most_prefilling: int = 0  # runs that may wait for their prefill while anything streams; 0 if there is no prefill
 
     def check_width(self, slots: int) -> None:
         """Refuse a run that takes more slots than can step together."""
         return
 
-    def prefill(self, run: R, prefilled: Callable[[], Iterable[R]]) -> Iterator[None] | None:
-        """The work before a run's first step, yielding between chunks. It may copy from the `prefilled` runs."""
-        return None
+    def prefill(self, runs: Sequence[R], prefilled: Iterable[R]) -> int:
+        """Do one call's worth of the work before these runs' first steps, and whatever can be copied instead.
 
-    def is_cached(self, run: R, prefilled: Iterable[R]) -> bool:
-        """Whether a run's whole prefill can be copied from these."""
-        return False
+        It may copy from the `prefilled` runs. Returns how many of the first runs can now step.
+        """
+        return len(runs)
 
     def must_copy_now(self, prompt: Tensor, source: R) -> bool:
         """Whether `source` has this prompt, in a state that its first step will overwrite."""
@@ -64,6 +71,10 @@ class Sink(Protocol):
 
     The defaults are those of a sink that needs no codec and gives no pieces.
     """
+
+    def aim_for(self, steps: int) -> None:
+        """Hear how many steps the next piece had best hold."""
+        return
 
     def steps_due(self, chunk: int) -> int | None:
         """The steps that a chunk must still take for a stream's next piece, if a step can bring one."""

@@ -51,16 +51,18 @@ class ScheduledRequest(Generic[R_co]):
             return False
         return sum(piece.seconds for piece in self.pieces.copy() if isinstance(piece, Audio)) > _MOST_UNREAD
 
-    def publish(self) -> None:
-        """Pass the sink's new pieces on to the reader."""
+    def publish(self) -> float:
+        """Pass the sink's new pieces on to the reader. Returns the seconds of audio in them."""
         pieces = self.sink.new_pieces()
-        if pieces:
-            self.gave_pieces = True
-            seconds = sum(piece.seconds for piece in pieces if isinstance(piece, Audio))
-            if seconds:
-                self.dry_at = max(self.dry_at or 0.0, time.monotonic()) + seconds
-            self.pieces.extend(pieces)
-            self.wake_reader()
+        if not pieces:
+            return 0.0
+        self.gave_pieces = True
+        seconds = sum(piece.seconds for piece in pieces if isinstance(piece, Audio))
+        if seconds:
+            self.dry_at = max(self.dry_at or 0.0, time.monotonic()) + seconds
+        self.pieces.extend(pieces)
+        self.wake_reader()
+        return seconds
 
     def wake_reader(self) -> None:
         if self.notify is not None:

@@ -4,22 +4,24 @@ An interrupt can fall between any two calls. So a slot is free unless a seat has
 right, and a request leaves each queue only once it has been dealt with.
 """
 
+import math
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from itertools import islice
-from typing import Generic
+from typing import Generic, NamedTuple
 
-from ..codecs.protocol import AudioCodec
+from ..codecs.protocol import AudioCodec, Waveforms
 from .metrics import Metrics
+from .pacing import POLL, Pacing
 from .protocols import Loop, R
 from .requests import ScheduledRequest
 
-POLL = 8  # the most steps between looks at the device's output
-_MOST_PREFILLING = 4  # seats that await their prefill while anything streams, since seating takes time too
+_PAUSE = 0.001  # seconds that a round leaves to readers who are behind
 
 
 class SeatState(Enum):
@@ -36,7 +38,14 @@ class Seat(Generic[R]):
     chunk: int
     run: R
     state: SeatState
-    prefill: Iterator[None]  # takes one chunk of the prompt at a time
+
+
+class _Decoding(NamedTuple, Generic[R]):
+    """A batch that has stepped, and whose audio the codec may still be making."""
+
+    seats: list[Seat[R]]
+    counts: list[int]  # of each seat's spans
+    waveforms: Waveforms
 
 
 class Scheduler(Generic[R]):
@@ -63,7 +72,9 @@ class Scheduler(Generic[R]):
         self._cancelled: deque[ScheduledRequest[R]] = deque()
         self._dropped: deque[object] = deque()  # gets an entry when a request's owner is collected
         self._open: dict[ScheduledRequest[R], None] = {}  # in order of arrival
-        self._seats: list[Seat[R]] = []  # those that stepped longest ago come first
+        self._seats: list[Seat[R]] = []  # in the order of their turns, unless a deadline says otherwise
+        self._decoding: _Decoding[R] | None = None
+        self._pacing = Pacing()
         self._failure: BaseException | None = None  # of a round whose requests have not all been told
 
     @property
@@ -80,10 +91,8 @@ class Scheduler(Generic[R]):
 
     @property
     def overloaded(self) -> bool:
-        """Whether most of several streams have run dry. Any thread may ask."""
-        now = time.monotonic()
-        dry = [seat.request.dry_at < now for seat in self._seats if seat.request.streamed and seat.request.dry_at]
-        return len(dry) > 1 and 2 * sum(dry) > len(dry)
+        """Any thread may ask."""
+        return self._pacing.overloaded
 
     @property
     def free_slots(self) -> list[int]:
@@ -117,15 +126,24 @@ class Scheduler(Generic[R]):
         the chunk that it is in.
         """
         try:
+            self._pacing.begin_round()
             self.reap()
             starved = self._seat_waiting()
             prefilled = self._prefill()
             ready = [seat for seat in self._seats if seat.state is SeatState.READY]
             if not (urgent or starved):
                 ready = [seat for seat in ready if not seat.request.backpressured]
-            if ready:
-                self._advance(self._batch(ready))
-            return bool(ready) or prefilled or starved
+            worked = bool(ready) or prefilled or starved or self._decoding is not None
+            batch = self._batch(ready)
+            if batch:
+                self._advance(batch)
+            elif self._decoding is not None:
+                self._deliver()
+            elif ready:
+                time.sleep(_PAUSE)
+            if worked and not self.idle:
+                self._pacing.end_round(self._open)
+            return worked
         except BaseException as failure:  # an interrupt too: the slots' state is now anyone's guess
             self._failure = failure
             self._recover()
@@ -152,12 +170,13 @@ class Scheduler(Generic[R]):
 
     def _recover(self) -> None:
         """End every request that a broken round may have touched. If this is interrupted, the next `reap` does it."""
-        seated = {seat.request for seat in self._seats}
+        seated = {seat.request for seat in (*self._seats, *(self._decoding.seats if self._decoding else ()))}
         for request in list(self._open):
             if request in seated or request.done or request.failure or request.job.finish_reason:
                 if not request.done:
                     request.failure = self._failure
                 self._end(request, "error")
+        self._decoding = None
         self._failure = None
 
     def _free_count(self) -> int:
@@ -196,7 +215,7 @@ class Scheduler(Generic[R]):
             if request.job.width > self._free_count():
                 return True
             prefilling = self._prefilling()
-            crowded = len(prefilling) >= _MOST_PREFILLING and self._any_stream_running()
+            crowded = len(prefilling) >= self._loop.most_prefilling > 0 and self._any_stream_running()
             if crowded and not self._loop.must_copy_now(request.job.prompts[0][0], prefilling[-1].run):
                 break
             self._seat(request)
@@ -210,9 +229,8 @@ class Scheduler(Generic[R]):
             request.failure = failure
             self._end(request, "error")
             return
-        prefill = self._loop.prefill(run, self._prefilled_runs)
-        state = SeatState.READY if prefill is None else SeatState.PREFILLING
-        self._seats.append(Seat(request, len(job.runs), run, state, prefill or iter(())))
+        state = SeatState.PREFILLING if self._loop.most_prefilling else SeatState.READY
+        self._seats.append(Seat(request, len(job.runs), run, state))
         if not job.runs:
             self.metrics.admitted += 1
             self.metrics.queue_seconds += time.monotonic() - request.submitted_at
@@ -220,78 +238,102 @@ class Scheduler(Generic[R]):
         self.metrics.refills += len(run.slots)
 
     def _prefill(self) -> bool:
-        """Chunked prefill: while anything streams, one chunk a round. Returns whether there was any to do."""
+        """Chunked prefill: while anything streams, one call a round. Returns whether there was any to do."""
         prefilling = self._prefilling()
         if not prefilling:
             return False
-        streaming = self._any_stream_running()
-        copies_only = False  # a copy is quick, so it may still hold a stream up
-        for seat in prefilling:
-            if copies_only and not self._loop.is_cached(seat.run, self._prefilled_runs()):
+        while prefilling:
+            count = self._loop.prefill([seat.run for seat in prefilling], self._prefilled_runs())
+            for seat in prefilling[:count]:
+                seat.state = SeatState.READY
+            del prefilling[:count]
+            if self._any_stream_running():
                 break
-            for _ in seat.prefill:
-                if streaming:
-                    return True
-            seat.state = SeatState.READY
-            seat.prefill = iter(())
-            if streaming or seat.request.streamed:
-                copies_only = True
         return True
 
     def _batch(self, ready: list[Seat[R]]) -> list[Seat[R]]:
-        """As many as can step together. With more slots than that, they go round-robin."""
-        if self._loop.incremental:  # a stream that has just begun has the least audio in hand, so it goes first
-            ready.sort(key=lambda seat: min(seat.run.length, POLL) if seat.request.streamed else POLL)
+        """As many as can step together, the earliest deadlines first. Streams with none wait for slow readers."""
+        if self._loop.incremental:
+            deadlines = {seat: self._pacing.deadline(seat.request, seat.run.length) for seat in ready}
+            ready = sorted(ready, key=deadlines.__getitem__)
+            if self._pacing.readers_are_behind():
+                ready = [seat for seat in ready if deadlines[seat] < math.inf or not seat.request.streamed]
         seats = {seat.run: seat for seat in ready}
-        return [seats[run] for run in self._loop.batch(list(seats))]
+        return [seats[run] for run in self._loop.batch(list(seats))] if seats else []
 
     def _advance(self, batch: list[Seat[R]]) -> None:
-        started = time.perf_counter()
-        self._step(batch)
-        self.metrics.add_time("steps", started)
-        decoded = self._decode(batch)
-        started = time.perf_counter()
-        requests = dict.fromkeys(seat.request for seat in batch)
-        for request in requests:
-            request.publish()
-        if decoded:
-            self.metrics.add_time("finishing", started)
+        """The last batch's audio is delivered while this one steps, and this one's is made while the next does."""
+        started = time.monotonic()
+        steps = self._steps(batch)
+        for seat in batch:
+            seat.state = SeatState.LAUNCHED
+        collect = self.metrics.timed("steps", partial(self._loop.launch, [seat.run for seat in batch], steps))
+        self._deliver()
+        self.metrics.timed("steps", collect)
+        self._pacing.stepped(steps, started)
+        all_new = all(seat.request.streamed and not seat.request.gave_pieces for seat in batch)
+        self._decoding = self._decode(batch)
         self._requeue(batch)
+        in_background = self._codec is not None and self._codec.background and any(self._decoding.counts)
+        if all_new or not in_background:  # the next steps would only slow their first audio down
+            self._deliver()
+
+    def _steps(self, batch: list[Seat[R]]) -> int:
+        """As many as can go before a stream's next piece is due, or a prompt's next chunk."""
+        streams = [seat for seat in batch if seat.request.streamed]
+        if self._prefilling():
+            return 1
+        if streams and len(batch) > 1 and self._codec is not None and self._codec.mixes:
+            return self._pacing.shared_steps
+        self._aim(streams)
+        return min([POLL, *(seat.request.sink.steps_due(seat.chunk) or POLL for seat in streams)])
+
+    def _aim(self, seats: list[Seat[R]]) -> None:
+        alone = len(self._seats) == 1
+        for seat in seats:
+            seat.request.sink.aim_for(self._pacing.piece_steps(seat.request, alone=alone))
+
+    def _decode(self, batch: list[Seat[R]]) -> _Decoding[R]:
+        """Send the batch's new frames to the codec together, while they have their slots."""
+        seats = [seat for seat in batch if not seat.request.done]  # one of its chunks may have failed
+        self._aim(seats)
+        wanted = [seat.request.sink.spans(seat.chunk) for seat in seats]
+        spans = [span for own in wanted for span in own]
+        waveforms: Waveforms = list
+        if self._codec is not None and spans:
+            waveforms = self.metrics.timed("codec", partial(self._codec.launch, spans))
+        return _Decoding(seats, [len(own) for own in wanted], waveforms)
+
+    def _deliver(self) -> None:
+        """Wait for the last batch's audio, pass its pieces on, and end the requests that are complete."""
+        if self._decoding is None:
+            return
+        seats, counts, wait = self._decoding
+        waveforms = iter(self.metrics.timed("codec", wait) if any(counts) else ())
+        started = time.perf_counter()
+        for seat, count in zip(seats, counts, strict=True):
+            if count:
+                seat.request.sink.receive(seat.chunk, list(islice(waveforms, count)))
+        requests = dict.fromkeys(seat.request for seat in seats if not seat.request.done)
+        for request in requests:
+            self._pacing.publish(request)
+        if any(counts):
+            self.metrics.add_time("finishing", started)
         for request in requests:
             reason = request.job.finish_reason
             if reason:
                 self._end(request, reason)
-
-    def _step(self, batch: list[Seat[R]]) -> None:
-        """Take as many steps as can go before a stream's next piece is due, or a prompt's next chunk."""
-        steps = 1 if self._prefilling() else POLL
-        for seat in batch:
-            seat.state = SeatState.LAUNCHED
-            if seat.request.streamed:
-                steps = min(steps, seat.request.sink.steps_due(seat.chunk) or POLL)
-        collect = self._loop.launch([seat.run for seat in batch], steps)
-        collect()
-
-    def _decode(self, batch: list[Seat[R]]) -> bool:
-        """Send the batch's new frames through the codec together, while they have their slots. Returns if any went."""
-        if self._codec is None:
-            return False
-        started = time.perf_counter()
-        wanted = [seat.request.sink.spans(seat.chunk) for seat in batch]
-        spans = [span for own in wanted for span in own]
-        if not spans:
-            return False
-        waveforms = iter(self._codec.decode_many(spans))
-        for seat, own in zip(batch, wanted, strict=True):
-            if own:
-                seat.request.sink.receive(seat.chunk, list(islice(waveforms, len(own))))
-        self.metrics.add_time("codec", started)
-        return True
+        self._decoding = None
 
     def _requeue(self, batch: list[Seat[R]]) -> None:
-        """Move a batch that has stepped to the back, but for the runs that have ended, whose slots are then free."""
-        others = [seat for seat in self._seats if seat.state is not SeatState.LAUNCHED]
-        self._seats = others + [seat for seat in batch if not seat.run.finish_reason]
+        """Free the slots of the runs that have ended, and move the others to the back, but for audio streams.
+
+        Those keep their places, so the oldest end first. Taking turns, all would end and ask again at once.
+        """
+        moved = [seat for seat in batch if seat.request.dry_at is None or not seat.request.streamed]
+        leaving = {*moved, *(seat for seat in batch if seat.run.finish_reason)}
+        back = [seat for seat in moved if not (seat.run.finish_reason or seat.request.done)]
+        self._seats = [seat for seat in self._seats if seat not in leaving] + back
         for seat in batch:
             seat.state = SeatState.READY
 
@@ -304,5 +346,8 @@ class Scheduler(Generic[R]):
             request.finish_reason = reason
         request.wake_reader()
         self._open.pop(request, None)
-        if self._on_idle is not None and self.idle:
-            self._on_idle()
+        if self.idle:
+            self._decoding = None
+            self._pacing.rest()
+            if self._on_idle is not None:
+                self._on_idle()

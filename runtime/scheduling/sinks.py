@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,7 @@ from ..codecs.protocol import AudioCodec, Span
 from ..outputs import Output, Piece
 from ..segments import Segment, Timeline
 from .jobs import Job
-from .protocols import Run, Sink
-
-_SLACK = 4  # steps that a round may take even if a whole piece is complete sooner, so that codec calls are fuller
+from .protocols import DrawingRun, Run, Sink
 
 
 def joined_audio(pieces: Sequence[Piece]) -> Audio:
@@ -43,14 +42,15 @@ class _Decoded:
 
 
 class AudioSink(Sink):
-    """Decodes each chunk as it grows, in the chunk's own slot. The pieces are the same in any schedule.
+    """Decodes each chunk as it grows, in the chunk's own slot. The samples are the same in any schedule.
 
-    `prefix` is codes that the audio continues.
+    A codec that mixes streams gives the same samples however they are cut, so there the pieces are as long as the
+    scheduler asks. Otherwise they have fixed lengths. `prefix` is codes that the audio continues.
     """
 
     def __init__(
         self,
-        job: Job[Run],
+        job: Job[DrawingRun],
         codec: AudioCodec,
         *,
         prefix: Tensor | None = None,
@@ -59,6 +59,7 @@ class AudioSink(Sink):
         self._job = job
         self._spec = codec.spec
         self._mixes = codec.mixes
+        self._aim: int | None = None  # frames
         self._prefix = prefix
         self._mono = mono
         self._decoded: dict[int, _Decoded] = defaultdict(_Decoded)
@@ -66,10 +67,13 @@ class AudioSink(Sink):
         self._played: list[Tensor] = []  # its audio so far, in which its sentences are timed when it ends
         self._timeline = Timeline(self._spec.sample_rate)
 
+    def aim_for(self, steps: int) -> None:
+        if self._mixes:
+            self._aim = steps
+
     def steps_due(self, chunk: int) -> int:
         frames = self._decoded[chunk].frames
-        least = _SLACK if self._mixes and frames >= self._spec.max_chunk else 1
-        return max(least, frames + self._piece_size(frames) - self._job.runs[chunk].length)
+        return max(1, frames + self._piece_size(frames) - self._job.runs[chunk].length)
 
     def spans(self, chunk: int) -> list[Span]:
         run = self._job.runs[chunk]
@@ -87,8 +91,8 @@ class AudioSink(Sink):
             if self._prefix is not None and not decoded.frames:  # the codec must hear the clip that they continue
                 spans.append(Span(slot, 0, self._prefix))
                 decoded.priming = True
-            count = min(size, left)
-            spans.append(Span(slot, lead + decoded.frames, self._job.frames(chunk, decoded.frames, count)))
+            count = left if self._mixes else min(size, left)
+            spans.append(Span(slot, lead + decoded.frames, run.on_device(decoded.frames, count)))
             decoded.frames += count
         return spans
 
@@ -98,7 +102,7 @@ class AudioSink(Sink):
             waveforms = waveforms[1:]
             decoded.priming = False
         if self._mono:
-            waveforms = [waveform.mean(0, keepdim=True) for waveform in waveforms]
+            waveforms = [torch.from_numpy(waveform.numpy().mean(0, keepdims=True)) for waveform in waveforms]
         decoded.waveforms += waveforms
 
     def new_pieces(self) -> list[Audio]:
@@ -136,9 +140,9 @@ class AudioSink(Sink):
         return joined_audio(pieces)
 
     def _piece_size(self, decoded: int) -> int:
-        """1, 2, 4, ... frames: each is ready before the last has played, at up to half of real time."""
-        return min(decoded + 1, self._spec.max_chunk)
+        """The fixed lengths are 1, 2, 4, ... frames: each is ready before the last has played, at half of real time."""
+        return self._aim or min(decoded + 1, self._spec.max_chunk)
 
     def _silence(self, seconds: float) -> Tensor:
         channels = 1 if self._mono else self._spec.channels
-        return torch.zeros((channels, round(seconds * self._spec.sample_rate)), dtype=torch.float32)
+        return torch.from_numpy(np.zeros((channels, round(seconds * self._spec.sample_rate)), np.float32))

@@ -4,7 +4,6 @@ Both take the model's lock for one call of the codec at a time, so that streams 
 """
 
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
@@ -52,7 +51,7 @@ class StandaloneCodec:
         return Audio(waveform, spec.sample_rate)
 
     def _encode(self, waveform: Tensor) -> Tensor:
-        chunks = self._codec.encode(waveform)
+        chunks = self._timed("encoding", partial(self._codec.encode, waveform))  # which may load the encoder
         parts = []
         while (part := self._timed("encoding", lambda: next(chunks, None))) is not None:
             parts.append(part)
@@ -71,10 +70,4 @@ class StandaloneCodec:
         return torch.cat(parts, dim=1)
 
     def _timed(self, stage: str, work: Callable[[], T]) -> T:
-        def timed() -> T:
-            started = time.perf_counter()
-            result = work()
-            self._driver.scheduler.metrics.add_time(stage, started)
-            return result
-
-        return self._driver.run(timed)
+        return self._driver.run(partial(self._driver.scheduler.metrics.timed, stage, work))

@@ -1,19 +1,22 @@
 """The decode loop for frames and tokens alike: admit a request, advance some slots, collect what they drew."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import product
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from ...artifacts.controls import NOT_FINITE
 from ...artifacts.errors import Error
-from ..execution.executor import Executor, State, too_many_slots
+from ..codecs.protocol import Drawn
+from ..execution.executor import Executor
 from ..execution.graphs import Graphs
+from ..execution.state import State, too_many_slots
+from ..execution.transfers import download
 from ..execution.variants import Variants
+from .prefill import Part, Prefill
 from .slots import Request, Slots
 from .step import Step, Trace
 
@@ -26,6 +29,8 @@ class Run:
     slots: Sequence[int]
     drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
     finish_reason: str | None = None
+    prefilled: dict[int, int] = field(default_factory=dict)  # by slot, the prompt rows that are in it so far
+    codes: Drawn | None = None  # where its steps' codes go, once it has started
 
     @cached_property
     def slot_of_prompt(self) -> dict[bytes, int]:
@@ -48,8 +53,13 @@ class Run:
     def remaining(self) -> int:
         return len(self.request.draws) - len(self.drawn)
 
-    def collect(self, steps: list[list[int]]) -> None:
-        for codes in steps:
+    def on_device(self, start: int, count: int) -> Drawn:
+        assert self.codes is not None
+        return Drawn(self.codes.table, self.codes.rows[start : start + count])
+
+    def collect(self, steps: list[list[int]], *, may_end: bool = True) -> None:
+        """Take some steps' draws. Unless they `may_end` it, none is a stop or a failure."""
+        for codes in steps if may_end else ():
             if NOT_FINITE in codes:
                 self.finish_reason = "error"
                 return
@@ -57,6 +67,8 @@ class Run:
             if self.request.stops(len(self.drawn) - 1, codes):
                 self.finish_reason = "stop"
                 return
+        if not may_end:
+            self.drawn += steps
         if not self.remaining:
             self.finish_reason = "length"
 
@@ -67,6 +79,7 @@ class Burst(NamedTuple):
     runs: Sequence[Run]
     steps: int
     trace: Trace  # of the last, valid until the next launch
+    drawn: Callable[[], np.ndarray]  # waits for the draws [batch, steps, channels]
 
 
 class Engine:
@@ -84,15 +97,11 @@ class Engine:
         batches = variants.batches
         self._graphed = graphs.enabled
         self.state = State(executor.plan, slots, self._device)
-        self._prefill = executor.routine("prefill", self.state) if prefill_chunk else None
+        self.prefiller = Prefill(executor, self.state, graphs, prefill_chunk) if prefill_chunk else None
         try:
             self.slots = Slots(self.decoder, slots, self._device)
         except RuntimeError as error:
             raise too_many_slots(slots) from error
-        calls = executor.plan.routines["prefill"] if prefill_chunk else []
-        self._prefilled = executor.plan.state_of("prefill")
-        most_rows = (executor.plan.programs[call.program].dimensions["count"].most for call in calls)
-        self._prefill_chunk = prefill_chunk and min(prefill_chunk, *most_rows)
         self.launched = 0  # row-steps so far
         self.capacity = min(slots, max(batches))  # rows that can advance together
         largest = min(size for size in batches if size >= self.capacity)
@@ -127,46 +136,29 @@ class Engine:
             runs.append(run)
             for slot, rows in zip(run.slots, request.branches, strict=True):
                 source = holders.setdefault(rows.numpy().tobytes(), slot)
-                if source != slot:
-                    self.copy_prefill(source, slot, len(rows) - 1)
-                    continue
-                for start in self.prefill_starts(rows):
-                    self.prefill(slot, rows, start)
+                if self.prefiller is not None and source != slot:
+                    self.prefiller.copy(source, slot, len(rows) - 1)
+                elif self.prefiller is not None:
+                    for start in range(0, len(rows) - 1, self.prefiller.room):
+                        self.prefill([Part(slot, start, rows[:-1][start : start + self.prefiller.room])])
             self.start(run)
         return runs
 
-    def prefill_starts(self, rows: Tensor) -> range:
-        """Prefill takes all but the last prompt row, which the first step takes like any other."""
-        return range(0, len(rows) - 1, self._prefill_chunk) if self._prefill_chunk else range(0)
-
-    def prefill(self, slot: int, rows: Tensor, start: int) -> int:
-        """Take one chunk of a prompt. Returns its length."""
-        assert self._prefill is not None and self._prefill_chunk is not None
-        chunk = rows[:-1][start : start + self._prefill_chunk]
-        self._prefill(
-            rows=chunk.to(self._device, copy=True),
-            slots=torch.tensor([slot], device=self._device),
-            positions=torch.tensor([start], device=self._device),
-            span=torch.empty(start + len(chunk), dtype=torch.uint8, device=self._device),
-        )
-        return len(chunk)
+    def prefill(self, parts: Sequence[Part]) -> None:
+        """One call. Prefill takes all but the last row of a prompt, which the first step takes like any other."""
+        assert self.prefiller is not None
+        self.prefiller(parts)
 
     def holds_prefill(self, run: Run) -> bool:
         """Whether a prefilled run's slots can still be copied from. A step overwrites recurrent state."""
         return not (self.decoder.recurrent and run.drawn)
 
-    def copy_prefill(self, source: int, slot: int, rows: int) -> None:
-        """Give a slot the state that another has from a prompt of so many rows."""
-        for name, spec in self._prefilled.items():
-            state = self.state[name]
-            if spec.kind == "growing":
-                state = state[:, :, :rows]
-            state[slot].copy_(state[source])
-
     def start(self, run: Run) -> Run:
         """Make a prefilled run ready to advance."""
         for slot, rows in zip(run.slots, run.request.branches, strict=True):
             self.slots.fill(slot, run.request, rows)
+        first = run.slots[0] * self.decoder.context + run.prompt_rows - 1
+        run.codes = Drawn(self.slots.codes, range(first, first + len(run.request.draws)))
         return run
 
     def advance(self, runs: Sequence[Run], steps: int) -> Trace:
@@ -196,9 +188,16 @@ class Engine:
 
     def collect(self, burst: Burst) -> None:
         """Wait for a burst, and give each run what it drew. Steps beyond a stop are dropped."""
-        if burst.steps:
-            for run, drawn in zip(burst.runs, self._read(burst.runs, burst.steps).tolist(), strict=True):
-                run.collect(drawn)
+        if not burst.steps:
+            return
+        drawn = burst.drawn()
+        stop_ids = frozenset().union(*{run.request.stop_ids for run in burst.runs})
+        eventful = (np.isin(drawn[:, :, 0], list(stop_ids)) | (drawn == NOT_FINITE).any(2)).any(1).tolist()
+        steps = drawn.tolist()
+        row = 0
+        for run in burst.runs:
+            run.collect(steps[row], may_end=eventful[row])
+            row += len(run.slots)
 
     def step_for(self, runs: Sequence[Run]) -> Step:
         """The smallest bucket that fits, in the first sampling variant that suits all the runs. There must be one."""
@@ -213,7 +212,4 @@ class Engine:
         replay = self._replays[step, min(captured for captured in self._depths if captured >= depth)]
         for taken in range(steps):
             trace = replay() if self._graphed else step(reach + taken, depth)
-        return Burst(runs, steps, trace)
-
-    def _read(self, runs: Sequence[Run], steps: int) -> Tensor:
-        return torch.stack([self.slots.output[run.slots[0], run.position : run.position + steps] for run in runs])
+        return Burst(runs, steps, trace, download(self.slots.latest(step.batch, steps)))

@@ -1,6 +1,6 @@
 """The stepwise engine as the scheduler sees it: shared prefills, batches, and the rule that stops a loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -9,6 +9,11 @@ from ..scheduling.metrics import Metrics
 from ..scheduling.protocols import Collect, Loop
 from . import repetition
 from .engine import Burst, Engine, Run
+from .prefill import Part
+from .prefixes import VoicePrefixes
+
+_PREFILLING = 4  # runs that may wait for their prefill while anything streams, since seating takes time too
+_PACKED_PREFILLING = 12
 
 
 class StepwiseLoop(Loop[Run]):
@@ -18,28 +23,31 @@ class StepwiseLoop(Loop[Run]):
         self.engine = engine
         self._metrics = metrics
         self._repetition = repetition.FRAMES if engine.decoder.frames else repetition.TOKENS
+        if engine.prefiller is not None:  # a bundle of the frame part alone has no requests
+            self._prefiller = engine.prefiller
+            self._prefixes = VoicePrefixes(engine.decoder, engine.slots.rule, engine.state, engine.prefiller)
+            self.most_prefilling = _PACKED_PREFILLING if engine.prefiller.packs else _PREFILLING
 
     def check_width(self, slots: int) -> None:
         self.engine.check_width(slots)
 
-    def prefill(self, run: Run, prefilled: Callable[[], Iterable[Run]]) -> Iterator[None]:
-        chunks = 0
-        for slot, rows in zip(run.slots, run.request.branches, strict=True):
-            source = self._cached_in(rows, prefilled())
-            if source is not None:
-                self.engine.copy_prefill(source, slot, len(rows) - 1)
-                self._metrics.reused_rows += len(rows) - 1
-                continue
-            for start in self.engine.prefill_starts(rows):
-                if chunks:
-                    yield
-                chunks += 1
-                self._metrics.prefilled_rows += self.engine.prefill(slot, rows, start)
-        self.engine.start(run)
-
-    def is_cached(self, run: Run, prefilled: Iterable[Run]) -> bool:
-        sources = list(prefilled)
-        return all(self._cached_in(rows, sources) is not None for rows in run.request.branches)
+    def prefill(self, runs: Sequence[Run], prefilled: Iterable[Run]) -> int:
+        sources = (run for run in prefilled if self.engine.holds_prefill(run))
+        holders = {prompt: slot for run in sources for prompt, slot in run.slot_of_prompt.items()}
+        self._compute(runs, set(holders))
+        for count, run in enumerate(runs):
+            for slot, rows in zip(run.slots, run.request.branches, strict=True):
+                prompt = rows.numpy().tobytes()
+                missing = len(rows) - 1 - run.prefilled.get(slot, 0)
+                if missing and prompt not in holders:
+                    return count
+                if missing:
+                    self._prefiller.copy(holders[prompt], slot, len(rows) - 1)
+                    self._metrics.reused_rows += missing
+                    run.prefilled[slot] = len(rows) - 1
+                holders.setdefault(prompt, slot)
+            self.engine.start(run)
+        return len(runs)
 
     def must_copy_now(self, prompt: Tensor, source: Run) -> bool:
         return bool(self.engine.decoder.recurrent) and prompt.numpy().tobytes() in source.slot_of_prompt
@@ -73,10 +81,31 @@ class StepwiseLoop(Loop[Run]):
                 run.finish_reason = "repetition"
             self._metrics.useful_steps += (len(run.drawn) - before) * len(run.slots)
 
-    def _cached_in(self, rows: Tensor, prefilled: Iterable[Run]) -> int | None:
-        """The slot of a run that has this very prompt, and still holds its prefill."""
-        prompt = rows.numpy().tobytes()
-        for run in prefilled:
-            if prompt in run.slot_of_prompt and self.engine.holds_prefill(run):
-                return run.slot_of_prompt[prompt]
-        return None
+    def _compute(self, runs: Sequence[Run], taken: set[bytes]) -> None:
+        """Make one call of prefill, for the first prompts that are not `taken` and so cannot be copied."""
+        chosen: list[tuple[Run, Part, Tensor]] = []  # each with its voice's prefix
+        room = self._prefiller.room
+        branches = ((run, *branch) for run in runs for branch in zip(run.slots, run.request.branches, strict=True))
+        for run, slot, rows in branches:
+            prompt = rows.numpy().tobytes()
+            if prompt in taken or not room:
+                continue
+            taken.add(prompt)
+            prefix = rows[: self._prefixes.length(rows)]
+            if slot not in run.prefilled and len(prefix) and self._prefixes.restore(prefix, slot):
+                run.prefilled[slot] = len(prefix)
+                self._metrics.reused_rows += len(prefix)
+            start = run.prefilled.get(slot, 0)
+            stop = min(len(rows) - 1, start + room)
+            if start < len(prefix) and not self._prefiller.packs:  # these sums depend on where a call begins
+                stop = min(stop, len(prefix))
+            if start < stop:
+                chosen.append((run, Part(slot, start, rows[start:stop]), prefix))
+                room -= self._prefiller.cost(stop - start)
+        if chosen:
+            self.engine.prefill([part for _, part, _ in chosen])
+        for run, (slot, start, rows), prefix in chosen:
+            run.prefilled[slot] = start + len(rows)
+            self._metrics.prefilled_rows += len(rows)
+            if start < len(prefix) <= start + len(rows):
+                self._prefixes.keep(prefix, slot)

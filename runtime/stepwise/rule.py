@@ -6,6 +6,7 @@ is the output and the next row, and which stops at the request's own ids.
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,6 +27,7 @@ class StepRule:
         self.codebooks = self.channels - self.first_code
         self.stop_channels = frames.stop.channels if frames else 1
         self.unused_code = frames.unused_code if frames else 0
+        self._pad_code = frames.pad_code if frames else 0
         self.truncates = bool(frames and frames.truncates)
         self.masks_stop = decoder.stop_is_extra_id
         self.taped = _places(self.columns, "tape")
@@ -56,6 +58,10 @@ class StepRule:
         if unused:
             rows[:, unused] = self.unused_code
         return rows
+
+    def has_codes(self, rows: Tensor) -> np.ndarray:
+        """Which of a speech model's prompt rows are frames."""
+        return rows.numpy()[:, self._code_columns[min(self._code_columns)]] < self._pad_code
 
     def mark_prompt(self, seen: Tensor, rows: Tensor) -> None:
         """Mark the codes of prompt rows in `seen` [channels, ids], for a penalty that counts them."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...artifacts import controls as layout
 from ...artifacts.manifest import Decoder
+from ..execution.transfers import upload
 from .rule import StepRule
 
 
@@ -54,6 +55,7 @@ class Slots:
         self.draws = torch.zeros((count, context, channels), dtype=torch.float32, device=device)
         self.seen = torch.zeros((channels, count, decoder.seen_width), dtype=torch.uint8, device=device)
         self.output = torch.zeros((count, context, channels), dtype=torch.int64, device=device)
+        self.codes = self.output.view(-1, channels)[:, self.rule.first_code :]  # a row for each slot and position
         self.hidden = torch.zeros((count, decoder.width), dtype=torch.float32, device=device)  # with no backbone
         self._tape = torch.zeros((count, context, len(self.rule.taped)), dtype=torch.int64, device=device)
         self._first_stop = torch.zeros(count, dtype=torch.int64, device=device)  # the position from which it may stop
@@ -63,21 +65,23 @@ class Slots:
     def fill(self, slot: int, request: Request, rows: Tensor) -> None:
         """Start a branch at the last of its prompt `rows`. The earlier ones are prefill's business."""
         start = len(rows) - 1
-        self.rows[slot].copy_(rows[-1])
+        upload(rows[-1], self.rows[slot])
         self.positions[slot].fill_(start)
-        self.controls[:, slot].copy_(request.controls)
-        self.draws[slot, start : start + len(request.draws)].copy_(request.draws)
-        seen = torch.zeros(self.seen[:, slot].shape, dtype=torch.uint8)
+        upload(request.controls, self.controls[:, slot])
+        upload(request.draws, self.draws[slot, start : start + len(request.draws)])
         if self._decoder.penalise_prompt:
+            seen = torch.zeros(self.seen[:, slot].shape, dtype=torch.uint8)
             self.rule.mark_prompt(seen, request.rows)
-        self.seen[:, slot].copy_(seen)
+            upload(seen, self.seen[:, slot])
+        else:
+            self.seen[:, slot].zero_()
         if self.rule.masks_stop:
             self._first_stop[slot].fill_(start + request.min_steps)
         if self.rule.taped:
             tape = torch.tensor(list(self.rule.taped.values())).repeat(len(request.draws), 1)
             if request.tape is not None:
                 tape[: len(request.tape)] = request.tape[: len(tape)]
-            self._tape[slot, start : start + len(tape)].copy_(tape)
+            upload(tape, self._tape[slot, start : start + len(tape)])
 
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A batch's rows [batch, columns], positions [batch] and controls [channels, batch, COLUMNS]."""
@@ -87,6 +91,11 @@ class Slots:
         if self.rule.masks_stop:  # it is the last valid id
             controls[0, :, layout.LIMIT] -= (positions < self._first_stop.index_select(0, slots)).float()
         return self.rows.index_select(0, slots), positions, controls
+
+    def latest(self, slots: Tensor, steps: int) -> Tensor:
+        """What some slots drew in their last steps, as [slots, steps, channels]."""
+        positions = self.positions[slots[:, None]] + torch.arange(-steps, 0, device=slots.device)
+        return self.output[slots[:, None], positions]
 
     def record(self, slots: Tensor, positions: Tensor, codes: Tensor) -> None:
         """Keep a step's `codes` [batch, channels], and make the next row. Overwrites `positions` and `codes`.

@@ -4,11 +4,14 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...artifacts.manifest import Pins
-from ..execution.executor import Executor, State
+from ..execution.executor import Executor
+from ..execution.state import State
+from ..execution.transfers import upload
 from .slots import Slots
 
 
@@ -27,8 +30,9 @@ class Step:
     def __init__(self, executor: Executor, state: State, slots: Slots, size: int, pins: Pins, backbone: bool) -> None:
         decoder = executor.plan.decoder
         device = executor.device
-        self.batch = torch.zeros(size, dtype=torch.int64, device=device)
-        self.pairs = torch.zeros((size, 2), dtype=torch.int64, device=device)
+        self._seating = torch.zeros(3 * size, dtype=torch.int64, device=device)  # so that one copy fills both
+        self.pairs = self._seating[: 2 * size].view(size, 2)
+        self.batch = self._seating[2 * size :]
         self._slots = slots
         self._seated = [(0, 0, 0)] * size
         self._backbone = executor.routine("backbone", state, size) if backbone else None
@@ -55,10 +59,9 @@ class Step:
         # skips them; either way they draw from the last row's logits, and so record the same codes.
         rows += [rows[-1]] * (len(self.batch) - len(rows))
         if rows != self._seated:
-            self._seated = []  # until both copies are made, since an interrupt may come between
-            table = torch.tensor(rows)
-            self.batch.copy_(table[:, 0])
-            self.pairs.copy_(table[:, 1:])
+            self._seated = []  # until the copy is made, since an interrupt may come before
+            table = np.array(rows, np.int64)
+            upload(np.append(table[:, 1:], table[:, 0]), self._seating)
             self._seated = rows
 
     def __call__(self, span: int, depth: int) -> Trace:

@@ -55,7 +55,7 @@ BLOCKS = {"backbone.prefill", "backbone.step", "local.step", "local.table_step"}
         ({"batch": 2}, BLOCKS - {"backbone.prefill"} | HEADS),
         ({"context": 128}, {"backbone.prefill", "backbone.step"}),
         ({"dtype": "bfloat16"}, {"embed", "backbone.norm"} | BLOCKS | HEADS),
-        ({"quantize": "int8"}, BLOCKS),
+        ({"quantize": "int8"}, BLOCKS | {"code.head"}),
         ({"pin": {"top_k": 5}}, {"code.head"}),
         ({"pin": {"stop_top_p": 0.5}}, {"decision.head"}),
         ({"pin": {"temperature": 0}}, HEADS),
@@ -150,7 +150,7 @@ def test_a_triton_helper_counts_for_the_operators_that_reach_it(edit):
 
     before = digests()
     edit("kernels.linear.epilogue_triton", lambda source: source.replace("0.044715", "0.045"))
-    assert changed(before, digests()) == {"matvec", "matmul_invariant", "matmul_packed"}
+    assert changed(before, digests()) == {"matvec", "matmul_invariant", "matmul_rows", "matmul_packed"}
 
 
 def test_a_digest_follows_imports_wherever_the_code_lies(tmp_path, monkeypatch):

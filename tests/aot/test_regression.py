@@ -81,8 +81,8 @@ def without_top_p(logits, controls, *rest):
     return DEFINITIONS.sample(logits, controls.index_fill(1, torch.tensor([2]), 1.0), *rest)
 
 
-def wider_window(*inputs, window=None, **options):
-    return DEFINITIONS.attend(*inputs, window=None if window is None else window + 1, **options)
+def wider_window(*inputs, clock):
+    return DEFINITIONS.attend_ring(*inputs, clock=clock + torch.tensor([0, 1]))
 
 
 def without_rope(qkv, keys, values, slots, positions, frequencies, *rest, **options):
@@ -94,7 +94,7 @@ def without_rope(qkv, keys, values, slots, positions, frequencies, *rest, **opti
     [
         ({}, []),
         ({"sample": without_top_p}, ["sampler (batch 2)"]),
-        ({"attend_window": wider_window}, ["codec audio", "codec latents"]),
+        ({"attend_ring": wider_window}, ["codec audio", "codec latents"]),
         ({"attend_one": without_rope}, ["logits (batch 2)"]),
     ],
 )

@@ -1,4 +1,4 @@
-"""The codec's Triton kernels against their definitions: on a GPU if there is one, and otherwise interpreted."""
+"""The Triton kernels of the codec and of prefill against their definitions: on a GPU, or else interpreted."""
 
 import math
 
@@ -8,11 +8,11 @@ from support import assert_within
 
 from framekiln.kernels.attention import causal
 from framekiln.kernels.linear import matvec
-from framekiln.kernels.linear.operands import Operands, Weight
+from framekiln.kernels.linear.operands import Operands, Weight, quantise
 
 pytest.importorskip("triton")
-from framekiln.kernels.attention import window_triton
-from framekiln.kernels.linear import matmul_invariant_triton
+from framekiln.kernels.attention import rows_triton
+from framekiln.kernels.linear import matmul_half_triton, matmul_invariant_triton, matvec_batch_triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
@@ -22,9 +22,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 def seeded_and_interpreted(monkeypatch):
     torch.manual_seed(0)
     if DEVICE == "cpu":  # torch 2.11 refuses to wrap an interpreted kernel
-        for module in (matmul_invariant_triton, window_triton):
+        for module in (matmul_invariant_triton, matmul_half_triton, matvec_batch_triton, rows_triton):
             monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
         monkeypatch.setattr(matmul_invariant_triton, "_PROGRAMS", 3)
+        monkeypatch.setattr(matmul_half_triton, "_PROGRAMS", 3)
         monkeypatch.setattr(matmul_invariant_triton, "_FEW", 4096)
 
 
@@ -64,25 +65,111 @@ def test_a_row_is_exact_and_the_same_among_any_number_of_others():
 
 
 @pytest.mark.parametrize(
-    ("heads", "size", "rows", "window", "places"),
+    ("n", "k", "norm", "rest", "activation", "int8"),
     [
-        (2, 8, 1, 5, [(1, 0)]),
-        (3, 12, 2, 9, [(2, 20), (2, 22), (0, 4), (2, 24), (2, 24)]),
-        (1, 64, 37, 150, [(1, 500), (0, 0)]),
-        (1, 16, 90, 3, [(0, 7)]),
+        (5, 7, None, False, "none", False),
+        (70, 130, "layer", False, "gelu", False),
+        (130, 72, "rms", False, "swiglu", False),
+        (65, 200, None, True, "none", False),
+        (40, 96, "rms", True, "swiglu", True),
     ],
 )
-def test_attention(heads, size, rows, window, places):
-    capacity, (slots, positions) = window - 1 + 3 * rows, torch.tensor(places, device=DEVICE).T.contiguous()
-    caches = [torch.full((3, heads, capacity, size), math.nan, device=DEVICE) for _ in "kv"]
-    for cache in caches:  # whatever has not been written is poison
-        for slot, position in dict(reversed(places)).items():
-            cache[slot, :, :position] = random(heads, min(position, capacity), size)
-    new = {place: random(rows, 3 * heads * size) for place in places}
-    qkv, copies = torch.cat([new[place] for place in places]), [cache.clone() for cache in caches]
-    rest = (slots.clone(), positions.clone(), random(size // 2).abs() / 10, None, None, 0.0)
-    reach = {"span": capacity, "window": torch.tensor(window, device=DEVICE)}
+def test_half_precision_matmul_gives_the_same_bits_from_each_tile(monkeypatch, n, k, norm, rest, activation, int8):
+    rows = 133
+    stored = 2 * n if activation == "swiglu" else n
+    values = random(stored, k) / k**0.5
+    weight = quantise(values, torch.float16) if int8 else Weight(values.half())
+    norms = (random(k) if norm else None, random(k) if norm == "layer" else None)
+    residual = random(rows, n) if rest and activation == "none" else None
+    operands = Operands(random(rows, k), weight, random(stored) if rest else None, *norms, residual, 1e-5, activation)
+    wanted = matvec.matvec(operands, product=lambda x, w, _: (x.half().double() @ w.double().T).float())
+    found = []
+    for thresholds in ((rows, rows), (0, rows), (0, 0)):
+        monkeypatch.setattr(matmul_half_triton, "thresholds", lambda *_, chosen=thresholds, **__: chosen)
+        found.append(matmul_half_triton.matmul(operands).float())
+        torch.testing.assert_close(found[-1], wanted, atol=2e-3, rtol=2e-3)
+    if DEVICE == "cuda":
+        assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
 
-    wanted = causal.attend(qkv, *copies, *rest, **reach)
-    assert_within(window_triton.attend_window(qkv, *caches, *rest, **reach), wanted, 2e-5)
-    torch.testing.assert_close(caches, copies, atol=2e-5, rtol=0, equal_nan=True)
+
+def poisoned_caches(places, groups, capacity, size, dtype):
+    """Whatever has not been written is NaN."""
+    caches = [torch.full((3, groups, capacity, size), math.nan, dtype=dtype, device=DEVICE) for _ in "kv"]
+    for cache in caches:
+        for slot, position in dict(reversed(places)).items():
+            cache[slot, :, :position] = random(groups, min(position, capacity), size)
+    return caches
+
+
+BOUNDS = {torch.float32: 2e-5, torch.float16: 4e-3}
+
+
+@pytest.mark.parametrize("dtype", BOUNDS, ids=str)
+@pytest.mark.parametrize(
+    ("heads", "size", "rate", "frames", "window", "places"),
+    [
+        (2, 8, 1, 1, 5, [(1, 0)]),
+        (3, 12, 2, 1, 9, [(2, 10), (2, 11), (0, 2), (2, 12), (2, 12)]),
+        (1, 64, 1, 37, 150, [(1, 500), (0, 0)]),
+        (1, 16, 30, 3, 3, [(0, 7)]),
+        (1, 16, 24, 1, 70, [(1, 4), (0, 5), (0, 6), (0, 7), (2, 8)]),
+    ],
+)
+def test_attention_over_rings(heads, size, rate, frames, window, places, dtype):
+    rows = rate * frames
+    capacity = window - 1 + 3 * rows
+    slots, positions = torch.tensor(places, device=DEVICE).T.contiguous()
+    caches = poisoned_caches([(slot, rate * frame) for slot, frame in places], heads, capacity, size, dtype)
+    copies = [cache.clone() for cache in caches]
+    new = {place: random(rows, 3 * heads * size) for place in places}
+    qkv = torch.cat([new[place] for place in places])
+    rest = (slots.clone(), positions.clone(), random(size // 2).abs() / 10, None, None, 0.0)
+    clock = torch.tensor([rate, window], device=DEVICE)
+
+    wanted = causal.attend_ring(qkv, *copies, *rest, clock=clock)
+    assert_within(rows_triton.attend_ring(qkv, *caches, *rest, clock=clock).float(), wanted, BOUNDS[dtype])
+    torch.testing.assert_close(caches, copies, atol=BOUNDS[dtype], rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", BOUNDS, ids=str)
+@pytest.mark.parametrize(
+    ("heads", "groups", "size", "rows", "rope", "norm", "places"),
+    [
+        (4, 2, 16, 70, True, True, [(1, 30)]),
+        (3, 3, 12, 1, False, False, [(2, 0)]),
+        (2, 1, 32, 16, True, True, [(0, 48), *((1, at) for at in range(0, 96, 16)), (1, 80)]),
+    ],
+)
+def test_attention_of_packed_prompts(heads, groups, size, rows, rope, norm, places, dtype):
+    slots, positions = torch.tensor(places, device=DEVICE).T.contiguous()
+    caches = poisoned_caches(places, groups, 128, size, dtype)
+    copies = [cache.clone() for cache in caches]
+    new = {place: random(rows, (heads + 2 * groups) * size) for place in places}
+    qkv = torch.cat([new[place] for place in places])
+    gains = [1 + random(size) / 9 if norm else None for _ in "qk"]
+    rest = (slots.clone(), positions.clone(), random(size // 2).abs() / 10 if rope else None, *gains, 1e-6)
+
+    wanted = causal.attend(qkv, *copies, *rest, span=128)
+    assert_within(rows_triton.attend_rows(qkv, *caches, *rest, span=128).float(), wanted, BOUNDS[dtype])
+    torch.testing.assert_close(caches, copies, atol=BOUNDS[dtype], rtol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_a_frames_attention_is_the_same_among_any_others(dtype):
+    rate, frames = 4, 48
+    qkv = random(frames * rate, 3 * 2 * 64)
+    frequencies = random(32).abs() / 10
+    clock = torch.tensor([rate, 100], device=DEVICE)
+
+    def in_calls_of(count):
+        caches = poisoned_caches([], 2, 99 + 16 * rate, 64, dtype)
+        parts = []
+        for start in range(0, frames, count):
+            positions = torch.arange(start, start + count, device=DEVICE)
+            rest = (torch.ones_like(positions), positions, frequencies, None, None, 0.0)
+            own = qkv[start * rate : (start + count) * rate]
+            parts.append(rows_triton.attend_ring(own, *caches, *rest, clock=clock))
+        return torch.cat(parts)
+
+    assert torch.equal(in_calls_of(1), in_calls_of(16)) and torch.equal(in_calls_of(1), in_calls_of(3))

@@ -20,7 +20,7 @@ from support import (
 import framekiln
 from framekiln.aot.eager import eager_executor
 from framekiln.artifacts.bundle import Bundle
-from framekiln.runtime.execution.loader import weight_reader
+from framekiln.runtime.execution.weights import WeightReader
 
 TOLERANCE = NANO_CASES["tolerance"]
 GREEDY_CASES = {case["name"]: case for case in NANO_CASES["greedy"]}
@@ -172,7 +172,7 @@ def test_sampled_frequencies(nano):
 
 def test_a_seed_gives_the_same_codes_anywhere(built, nano_options, device, nano):
     bundle, cpu = Bundle.open(built("nano", NANO / "checkpoint", device=device, **nano_options)), torch.device("cpu")
-    eager = framekiln.Model(bundle, eager_executor(bundle.manifest.plan, cpu, weight_reader(bundle, cpu)))
+    eager = framekiln.Model(bundle, eager_executor(bundle.manifest.plan, cpu, WeightReader(bundle, cpu)))
     settings = {"temperature": 2.0, "min_frames": 12, "max_frames": 12}
     alone = eager.generate(TEXT, seed=7, **settings).codes
     items = [{"prompt": "Bring bread.", "seed": 7}, {"prompt": TEXT, "seed": 8}, {"prompt": TEXT, "seed": 7}]

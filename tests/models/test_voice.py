@@ -101,7 +101,7 @@ def test_streams_that_share_calls_sound_as_they_do_alone(model, executor, monkey
     """Only a GPU's programs mix streams, so on a CPU the eager ones stand in."""
     on_cpu = executor.device.type == "cpu"
     if on_cpu:
-        monkeypatch.setattr("framekiln.runtime.codecs.causal._most_sequences", lambda _: 20)
+        monkeypatch.setattr("framekiln.runtime.execution.executor.Executor.most_sequences", lambda *_: 20)
         executor = eager_executor(executor.plan, executor.device, executor.weight)
     frames = 14 if on_cpu else len(LONG_CODES)
     streams = [LONG_CODES.roll(9 * slot, 0)[:frames] for slot in range(3 if on_cpu else 9)]

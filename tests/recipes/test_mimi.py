@@ -19,7 +19,7 @@ from framekiln.recipes.draft import Draft, Options
 from framekiln.recipes.families import prepare
 from framekiln.runtime.codecs.kinds import open_codec
 from framekiln.runtime.codecs.protocol import Span
-from framekiln.runtime.execution.executor import State
+from framekiln.runtime.execution.state import State
 
 CPU = torch.device("cpu")
 TINY = {

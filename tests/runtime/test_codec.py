@@ -9,7 +9,8 @@ from support import CODEC, CODEC_CASES, CODEC_DATA, NANO, assert_within, edited_
 import framekiln
 from framekiln.aot.eager import eager_executor
 from framekiln.runtime.codecs import causal
-from framekiln.runtime.execution.executor import State
+from framekiln.runtime.execution.executor import Executor
+from framekiln.runtime.execution.state import State
 
 TOLERANCE = CODEC_CASES["tolerance"]
 LAYOUTS = {"nano": CODEC_CASES, "v1": CODEC_CASES["v1_layout"]}
@@ -58,7 +59,7 @@ def test_streams_that_share_calls_sound_as_they_do_alone(nano, monkeypatch):
     """Only a GPU's programs mix streams, so on a CPU the eager ones stand in."""
     plan, executor = nano.manifest.plan, nano._executor
     if nano.device.type == "cpu":
-        monkeypatch.setattr(causal, "_most_sequences", lambda _: 20)
+        monkeypatch.setattr(Executor, "most_sequences", lambda *_: 20)
         executor = eager_executor(plan, nano.device, executor.weight)
     generator = torch.Generator().manual_seed(0)
     streams = [torch.randint(64, (plan.codec.window + 30, n), generator=generator) for n in (6, 3, 6)]

@@ -7,7 +7,7 @@ import torch
 from support import GREEDY, NANO, NANO_DATA, TEXT, assert_within, free_slots
 
 import framekiln
-from framekiln.runtime.execution.executor import State
+from framekiln.runtime.execution.state import State
 from framekiln.runtime.stepwise.settings import uniforms
 
 SHORT = {"seed": 1, "min_frames": 10, "max_frames": 10}

@@ -162,7 +162,7 @@ def test_a_failed_round_ends_its_requests_and_frees_their_slots(load, monkeypatc
     stream = model.stream(TEXT, **frames(40))
     next(stream)
     with monkeypatch.context() as patch:
-        patch.setattr(CausalCodec, "decode_many", lambda *_: 1 / 0)
+        patch.setattr(CausalCodec, "launch", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             model.speak(TEXT, **frames(9))
     with pytest.raises(framekiln.Error, match="ZeroDivisionError"):

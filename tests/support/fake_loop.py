@@ -27,6 +27,7 @@ class FakeRun:
     steps: int
     prompt_rows: int  # each is a chunk of prefill
     slots: list
+    prefilled: int = 0
     length: int = 0
     finish_reason: str | None = None
 
@@ -70,16 +71,18 @@ class FakeLoop(Loop):
     """`log` has "prefill a" for a chunk of prefill, and "ab x3" for three steps of two runs."""
 
     incremental = True
+    most_prefilling = 4
 
     def __init__(self, capacity):
         self.capacity = capacity
         self.log = []
 
-    def prefill(self, run, prefilled):
-        for chunk in range(run.prompt_rows):
-            if chunk:
-                yield
-            self.log.append(f"prefill {run.name}")
+    def prefill(self, runs, prefilled):
+        waiting = [run for run in runs if run.prefilled < run.prompt_rows]
+        if waiting:
+            waiting[0].prefilled += 1
+            self.log.append(f"prefill {waiting[0].name}")
+        return next((count for count, run in enumerate(runs) if run.prefilled < run.prompt_rows), len(runs))
 
     def batch(self, runs):
         return list(runs[: self.capacity])

@@ -1,0 +1,117 @@
+"""Scheduling by deadline: whose turn it is, how long a piece and a round should be, and when there are too many.
+
+A stream's *lead* is the audio that its listener has in hand, if it plays each piece at once.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from .protocols import Run
+from .requests import ScheduledRequest
+
+POLL = 8  # the most steps between looks at the device's output
+_FEWEST_STEPS = 2  # of a round that streams share
+_ROUND = 0.02  # seconds that such a round's steps should take, which is what a new request waits for
+_DRY = 0.25  # seconds of lead below which a stream goes before a new request
+_HUNGRY = 1.5  # and below which it goes before the rest
+_SPARE_ROUNDS = 10  # of lead, that a piece is not kept back into
+_SPENT = 0.25  # the share of the rest that making the next piece may take
+_LONGEST_PIECE = 16  # steps
+_TICK = 1e-6  # a coarse clock may see no time pass
+_MEMORY = 1.0  # seconds over which the load is judged
+_HEADROOM = 1.15  # how much faster than they play the hungry must be fed, for there to be room for another
+_MOST_UNDELIVERED = 24  # streams with a new piece that the event loop has yet to take
+_DELIVERY = 0.25  # seconds after which such a piece waits for its client, and not for the event loop
+
+Request = ScheduledRequest[Run]
+
+
+class Pacing:
+    """Any thread may read `overloaded`. The rest is called under the model's lock."""
+
+    def __init__(self) -> None:
+        self.now = time.monotonic()  # as the round began
+        self._step_seconds = _ROUND / _FEWEST_STEPS
+        self._round_seconds = 0.0
+        self._strained = 0.0  # this and the next two fade: the seconds in which some listener was hungry,
+        self._played = 0.0  # the audio that the hungry played,
+        self._fed = 0.0  # and the audio that they were given
+        self._hungry = 0
+        self._undelivered: deque[tuple[float, Request]] = deque()
+
+    @property
+    def overloaded(self) -> bool:
+        """Whether the listeners who need audio most have for a while been getting it no faster than they play it."""
+        return bool(self._hungry) and self._strained > _MEMORY / 2 and self._fed < _HEADROOM * self._played
+
+    @property
+    def shared_steps(self) -> int:
+        """The steps of a round that several streams share."""
+        return min(max(round(_ROUND / self._step_seconds), _FEWEST_STEPS), POLL)
+
+    def begin_round(self) -> None:
+        self.now = time.monotonic()
+
+    def end_round(self, requests: Iterable[Request]) -> None:
+        """Take note of a round that had work, and of the requests that are still open."""
+        seconds = time.monotonic() - self.now
+        self._round_seconds += (seconds - self._round_seconds) / 4
+        soon = self.now + _HUNGRY
+        self._hungry = sum(1 for request in requests if request.streamed and (request.dry_at or soon) < soon)
+        kept = math.exp(-seconds / _MEMORY)
+        self._strained = self._strained * kept + (_MEMORY * (1 - kept) if self._hungry else 0.0)
+        self._played = self._played * kept + self._hungry * _MEMORY * (1 - kept)
+        self._fed *= kept
+
+    def rest(self) -> None:
+        """No request is left."""
+        self._hungry = 0
+        self._strained = 0.0
+        self._played = 0.0
+        self._fed = 0.0
+        self._undelivered.clear()
+
+    def stepped(self, steps: int, started: float) -> None:
+        seconds = max(time.monotonic() - started, _TICK) / steps
+        self._step_seconds += (seconds - self._step_seconds) / 4
+
+    def publish(self, request: Request) -> None:
+        """Pass a request's new pieces on to its reader."""
+        hungry = request.streamed and (request.dry_at or 0.0) < self.now + _HUNGRY
+        seconds = request.publish()
+        if hungry:
+            self._fed += seconds
+        if seconds and request.notify is not None:
+            self._forget_delivered()
+            self._undelivered.append((self.now + _DELIVERY, request))
+
+    def deadline(self, request: Request, length: int) -> float:
+        """When a request whose run has this length should next step. Those with time to spare have none."""
+        if not request.streamed:
+            return math.inf
+        if request.dry_at is None:
+            return self.now + _DRY if length < POLL else math.inf
+        return request.dry_at if request.dry_at < self.now + _HUNGRY else math.inf
+
+    def piece_steps(self, request: Request, *, alone: bool) -> int:
+        """How long its next piece should be: as long as its lead allows, since each piece has a cost."""
+        if not request.streamed:
+            return _LONGEST_PIECE
+        if request.dry_at is None:  # among others, the first must last through a few rounds
+            return 1 if alone else self.shared_steps
+        spare = 0.0 if alone else _SPARE_ROUNDS * self._round_seconds
+        affordable = _SPENT * (request.dry_at - time.monotonic() - spare) / self._step_seconds
+        return min(max(1, int(affordable)), _LONGEST_PIECE)
+
+    def readers_are_behind(self) -> bool:
+        """Whether an event loop is so far behind with the pieces that a new request would wait long for its turn."""
+        self._forget_delivered()
+        if len(self._undelivered) <= _MOST_UNDELIVERED:
+            return False
+        return len({request for _, request in self._undelivered if request.pieces}) > _MOST_UNDELIVERED
+
+    def _forget_delivered(self) -> None:
+        while self._undelivered and (self._undelivered[0][0] < self.now or not self._undelivered[0][1].pieces):
+            self._undelivered.popleft()

@@ -1,0 +1,100 @@
+"""Prompt rows through the backbone, into their slots' caches."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...artifacts.manifest import StateSpec
+from ..execution.executor import Executor, Routine
+from ..execution.graphs import Graphs, buckets
+from ..execution.state import State
+from ..execution.transfers import upload
+
+TILE = 16  # rows of a sequence, where prompts are packed
+_BUCKET_STEP = 4  # tiles
+
+
+class Part(NamedTuple):
+    """Rows [count, columns] on the host, which continue a slot's prompt at the position `start`."""
+
+    slot: int
+    start: int
+    rows: Tensor
+
+
+class Prefill:
+    """A call takes up to `room` rows.
+
+    Where the programs allow it, a call *packs* parts of several prompts, as tiles that are each a sequence of their
+    own, and replays the graph of the next bucket. A part's last tile is padded: that writes entries beyond the part,
+    which its next part or its steps overwrite before anything reads them. Otherwise a call takes one part.
+    """
+
+    def __init__(self, executor: Executor, state: State, graphs: Graphs, chunk: int) -> None:
+        plan = executor.plan
+        self._device = executor.device
+        alike: dict[StateSpec, list[str]] = defaultdict(list)
+        for name, spec in plan.state_of("prefill").items():
+            alike[spec].append(name)
+        self.stacks = {spec: state.stack(names) for spec, names in alike.items()}  # each [layers, slots, ...]
+        self._routine = executor.routine("prefill", state)
+        programs = (plan.programs[call.program] for call in plan.routines["prefill"])
+        self.room = min(chunk, *(program.dimensions["count"].most for program in programs))
+        tiles = min(self.room // TILE, executor.most_sequences("prefill"))
+        self.packs = tiles > 1 and plan.decoder.context % TILE == 0 and not plan.decoder.recurrent
+        if self.packs:
+            self.room = tiles * TILE
+            self._capture(graphs, tiles, len(plan.decoder.columns))
+
+    def cost(self, rows: int) -> int:
+        """How much of a call's room a part of so many rows takes."""
+        return rows + -rows % TILE if self.packs else self.room
+
+    def __call__(self, parts: Sequence[Part]) -> None:
+        """Their costs must fit the room, and no two may be of one slot."""
+        if self.packs:
+            self._replay(parts)
+            return
+        ((slot, start, rows),) = parts
+        self._routine(
+            rows=rows.to(self._device, copy=True),
+            slots=torch.tensor([slot], device=self._device),
+            positions=torch.tensor([start], device=self._device),
+            span=torch.empty(start + len(rows), dtype=torch.uint8, device=self._device),
+        )
+
+    def copy(self, source: int, slot: int, rows: int) -> None:
+        """Give a slot the state that another has from a prompt of so many rows."""
+        for spec, stack in self.stacks.items():
+            filled = stack[:, :, :, :rows] if spec.kind == "growing" else stack
+            filled[:, slot].copy_(filled[:, source])
+
+    def _capture(self, graphs: Graphs, tiles: int, columns: int) -> None:
+        # A row for each tile: its slot, its position and its prompt rows.
+        self._table = torch.zeros((tiles, 2 + TILE * columns), dtype=torch.int64, device=self._device)
+        span = torch.empty(1, dtype=torch.uint8, device=self._device)  # programs that pack find it on the device
+        run = partial(_run_packed, self._routine, span, columns)
+        sizes = reversed(buckets(tiles, _BUCKET_STEP, 4))
+        self._replays = {size: graphs.capture(partial(run, self._table[:size])) for size in sizes}
+
+    def _replay(self, parts: Sequence[Part]) -> None:
+        tiles = []
+        for slot, start, rows in parts:
+            padded = rows.numpy()[np.arange(self.cost(len(rows))).clip(max=len(rows) - 1)]
+            positions = np.arange(start, start + len(padded), TILE)
+            tiles.append(np.c_[np.full_like(positions, slot), positions, padded.reshape(len(positions), -1)])
+        table = np.concatenate(tiles)
+        # Spare tiles repeat the last. They compute and store the same values.
+        upload(table[np.arange(len(self._table)).clip(max=len(table) - 1)], self._table)
+        self._replays[min(size for size in self._replays if size >= len(table))]()
+
+
+def _run_packed(routine: Routine, span: Tensor, columns: int, table: Tensor) -> None:
+    parts = (table[:, 0], table[:, 1], table[:, 2:])
+    slots, positions, rows = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+    routine(rows=rows.view(-1, columns), slots=slots, positions=positions, span=span)

@@ -1,0 +1,186 @@
+"""Deadlines, pieces and overload, on a loop that only counts and a clock that only it moves."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.fake_loop import ROWS, FakeJob, FakeModel, FakeRun
+
+from framekiln.runtime.scheduling import pacing, requests, scheduler
+from framekiln.runtime.scheduling.handle import Handle
+from framekiln.runtime.scheduling.requests import ScheduledRequest
+from framekiln.runtime.scheduling.sinks import AudioSink
+from framekiln.runtime.text.chunks import Boundary, Chunk
+
+FRAME = 0.08
+
+
+class Clock:
+    perf_counter = staticmethod(time.perf_counter)
+
+    def __init__(self):
+        self.now = 100.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+class FakeCodec:
+    """A frame is one sample, which holds its own index. It works in the background, and mixes streams."""
+
+    spec = SimpleNamespace(sample_rate=1 / FRAME, hop=1, channels=1, max_chunk=8)
+    mixes = True
+    background = True
+
+    def __init__(self, log):
+        self.log = log
+
+    def launch(self, spans):
+        self.log.append("decode")
+
+        def wait():
+            self.log.append("deliver")
+            return [torch.tensor([span.codes], dtype=torch.float32) for span in spans]
+
+        return wait
+
+
+class Streaming(FakeModel):
+    """A step takes `step` seconds, whatever its batch."""
+
+    def __init__(self, clock, step, slots, capacity):
+        super().__init__(slots, capacity)
+        self.codec = FakeCodec(self.loop.log)
+        self.scheduler._codec = self.codec
+        launch = self.loop.launch
+
+        def timed(runs, steps):
+            clock.sleep(step * min(steps, *(run.steps - run.length for run in runs)))
+            return launch(runs, steps)
+
+        self.loop.launch = timed
+
+    def stream(self, name, steps):
+        job = FakeJob(name=name, steps=steps, prefill=0, prompts=[[ROWS]], chunks=[Chunk(name, max(Boundary), 0.0, [])])
+        return Handle(self.driver, [ScheduledRequest(job, AudioSink(job, self.codec), streamed=True)])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in (pacing, requests, scheduler):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(FakeRun, "on_device", lambda run, start, count: range(start, start + count), raising=False)
+    return clock
+
+
+def listen(model, clock, handles, until):
+    """Run rounds, and read as a player would. Returns the names of those that ran dry."""
+    dry_at = {}
+    underran = set()
+    while not until() and model.driver.round():
+        for name, handle in handles.items():
+            for piece in iter(handle._poll, None):
+                if clock.now > dry_at.get(name, clock.now):
+                    underran.add(name)
+                dry_at[name] = max(dry_at.get(name, 0), clock.now) + piece.seconds
+    return underran
+
+
+def test_pieces_grow_with_the_lead_and_lose_no_frame(clock):
+    pieces = list(Streaming(clock, 0.003, 2, 2).stream("s", 100))
+    lengths = [piece.waveform.shape[1] for piece in pieces]
+    assert lengths[0] == 1 and lengths[:-1] == sorted(lengths[:-1]) and max(lengths) >= 16 and len(lengths) < 12
+    assert torch.cat([piece.waveform for piece in pieces], dim=1).tolist() == [list(range(100))]
+
+
+def test_pieces_stay_short_where_a_step_is_nearly_as_long_as_its_frame(clock):
+    model = Streaming(clock, 0.9 * FRAME, 2, 2)
+    assert max(piece.waveform.shape[1] for piece in model.stream("s", 12)) <= 2
+
+
+def test_audio_is_delivered_while_the_next_steps_run_but_the_first_at_once(clock):
+    model = Streaming(clock, 0.003, 2, 2)
+    model.stream("w", 40).result()  # which tells it how long a step takes
+    model.loop.log.clear()
+    list(model.stream("s", 9))
+    assert model.loop.log == ["s x1", "decode", "deliver", "s x4", "decode", "s x4", "deliver", "decode", "deliver"]
+
+
+def test_a_stream_about_to_run_dry_goes_first_and_then_a_new_one(clock):
+    model = Streaming(clock, 0.001, 3, 1)
+    handles = {"a": model.stream("a", 500)}
+    listen(model, clock, handles, lambda: handles["a"].usage.generated > 60)
+    handles["b"] = model.stream("b", 500)
+    model.driver.round()
+    assert [entry for entry in model.loop.log if " x" in entry][-1].startswith("b x")
+    model.loop.log.clear()
+    clock.sleep(0.5)
+    handles["c"] = model.stream("c", 500)
+    model.driver.round()  # b has little in hand
+    assert model.loop.log[0].startswith("b x")
+
+
+def test_many_more_streams_than_a_batch_are_all_fed(clock):
+    model = Streaming(clock, 0.004, 40, 4)  # 80 s of audio a second
+    handles = {}
+    arrivals = iter(range(40))
+
+    def arrive():
+        number = next(arrivals, None) if clock.now > 100 + 0.1 * len(handles) else None
+        if number is not None:
+            handles[f"<{number}>"] = model.stream(f"<{number}>", 250)
+        assert not model.scheduler.overloaded
+        return False
+
+    clock.sleep(0.01)
+    underran = listen(model, clock, handles, arrive)
+    assert (len(handles), underran, model.metrics.finished) == (40, set(), {"length": 40})
+
+
+def test_a_model_is_overloaded_while_it_cannot_feed_its_listeners(clock):
+    model = Streaming(clock, 0.03, 8, 2)  # 5 s of audio a second
+    handles = {name: model.stream(name, 300) for name in "abc"}
+    listen(model, clock, handles, lambda: clock.now > 103)
+    assert not model.scheduler.overloaded
+    handles |= {name: model.stream(name, 300) for name in "defgh"}
+    listen(model, clock, handles, lambda: clock.now > 108)
+    assert model.scheduler.overloaded
+    for name in "defgh":
+        handles[name].cancel()
+    listen(model, clock, handles, lambda: clock.now > 111)
+    assert not model.scheduler.overloaded and not model.scheduler.idle
+
+
+def test_streams_with_time_to_spare_wait_for_an_event_loop_that_is_behind(clock, monkeypatch):
+    monkeypatch.setattr(pacing, "_MOST_UNDELIVERED", 1)
+    model = Streaming(clock, 0.0001, 2, 2)
+    handles = [model.stream(name, 300) for name in "ab"]
+    for handle in handles:
+        handle._requests[0].notify = lambda: None
+    for _ in range(50):
+        model.driver.round()
+    waited_at = handles[0].usage.generated
+    assert 1.5 < waited_at * FRAME < 4
+    for handle in handles:
+        list(iter(handle._poll, None))
+    model.driver.round()
+    assert handles[0].usage.generated > waited_at
+
+
+def test_a_failure_reaches_a_stream_whose_audio_was_still_in_the_codec(clock, monkeypatch):
+    model = Streaming(clock, 0.003, 2, 2)
+    short = model.stream("s", 3)
+    long = model.stream("l", 50)
+    while len(model.scheduler.free_slots) != 1:
+        model.driver.round()
+    assert not short.done
+    monkeypatch.setattr(model.loop, "launch", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        model.driver.round()
+    assert short.failure is long.failure is not None
+    assert model.scheduler.idle
