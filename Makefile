@@ -3,9 +3,11 @@ BIN := .venv/bin
 # Each marks that .venv has an extra.
 BUILD := .venv/.build-extra
 DEV := .venv/.dev-extra
+CLIENTS := .venv/clients
+CLIENT_LIST := tests/runtime/server/clients/requirements.txt
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup
 
-.PHONY: demo check test lint test-install
+.PHONY: demo check test lint test-install clients
 
 demo: $(BUILD)
 	$(BIN)/python -m framekiln.cli.demo tests/fixtures out
@@ -31,6 +33,14 @@ test-install: $(DEV)
 		$(PYTHON) -m venv "$$fresh/venv" && \
 		"$$fresh/venv/bin/pip" install --quiet --no-compile "$$fresh"/*.whl && \
 		"$$fresh/venv/bin/python" -I .ci/plain_install.py tests/fixtures "$$fresh"
+
+# Pipecat, LiveKit and others, which the server's tests run if they are here. They pin versions, so they live apart.
+clients: $(CLIENTS)/.installed
+
+$(CLIENTS)/.installed: $(CLIENT_LIST)
+	$(PYTHON) -m venv --clear $(CLIENTS)
+	$(CLIENTS)/bin/pip install --quiet --no-compile --no-deps --requirement $<
+	touch $@
 
 $(BUILD): pyproject.toml
 	$(PYTHON) -m venv .venv
