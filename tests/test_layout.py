@@ -56,7 +56,8 @@ def test_no_folder_has_more_than_16_source_files():
 
 
 def test_the_clients_of_the_runtime_use_no_private_names_of_other_objects():
-    clients = [file for file in FILES if file.parent in (ROOT / "cli", ROOT / "runtime/server", ROOT / "aot/bench")]
+    folders = (ROOT / "cli", ROOT / "runtime/server", ROOT / "aot/bench")
+    clients = [file for file in FILES if any(map(file.is_relative_to, folders))]
     private = [
         f"{file.name}: {ast.unparse(node)}"
         for file in clients

@@ -9,6 +9,8 @@ from contextlib import suppress
 import pytest
 import yaml
 from support import TEXT, documented, eventually
+from support.server import REALTIME, Server
+from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 
 @pytest.fixture
@@ -48,6 +50,17 @@ def test_two_replicas_go_on_serving_when_one_is_killed(cpu_bundle, port):
 
     wanted = speak()
     assert (len(wanted), [speak() for _ in range(8)]) == (4 * 3840, [wanted] * 8)
+    with Server(port).socket() as agent:
+        agent.say("a", TEXT, min_frames=4, max_frames=4)
+        assert len(agent.hear()) == len(wanted)
+        agent.say("a", "a" * 2**17)
+        with pytest.raises(ConnectionClosed, match="1009"):
+            agent.receive()
+    with Server(port).socket(REALTIME) as agent:
+        agent.respond("...")
+        assert agent.hear()
+    with pytest.raises(InvalidStatus, match="403"), Server(port).socket(origin="https://example.org"):
+        pass
     replicas = [item for item in ray.util.list_named_actors(all_namespaces=True) if "SERVE_REPLICA" in item["name"]]
     assert len(replicas) == 2
     ray.kill(ray.get_actor(**replicas[0]))

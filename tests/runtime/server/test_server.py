@@ -11,6 +11,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import numpy as np
 import openai
 import pytest
@@ -21,6 +22,7 @@ from support.server import CLIP, FIXED, KEY, LONG, as_pcm, commanded, decoded, s
 
 import framekiln
 from framekiln.runtime.execution.graphs import Graphs
+from framekiln.runtime.server.encoding.formats import FORMATS
 from framekiln.runtime.server.service import Limits
 
 
@@ -83,6 +85,48 @@ def test_every_format_holds_the_audio(server, cpu_nano, name, stream):
     wanted = as_pcm(cpu_nano.speak(TEXT, **FIXED))
     delay = np.correlate(found, wanted).argmax()  # a lossy encoder pads both ends
     assert np.corrcoef(found[delay : delay + len(wanted)], wanted)[0, 1] > 0.8
+
+
+@pytest.mark.parametrize("rate", [8000, 48000])
+@pytest.mark.parametrize("name", ["mp3", "opus", "aac", "flac", "wav", "pcm", "mulaw", "alaw"])
+def test_every_format_at_the_lowest_and_the_highest_rate(server, cpu_nano, name, rate):
+    content = server.ask({"input": TEXT, "response_format": name, "sample_rate": rate} | FIXED)[1]
+    bare = {"pcm": "s16le", "mulaw": "mulaw", "alaw": "alaw"}
+    if name in bare:
+        assert len(content) == 1.6 * rate * (2 if name == "pcm" else 1)
+        found = decoded(content, format=bare[name], options={"sample_rate": str(rate)})
+    else:
+        with av.open(io.BytesIO(content)) as file:
+            assert file.streams.audio[0].rate == (48000 if name == "opus" else rate)  # Opus always decodes at that
+        found = decoded(content)
+    wanted = as_pcm(cpu_nano.speak(TEXT, **FIXED))
+    delay = np.correlate(found, wanted).argmax()
+    assert np.corrcoef(found[delay : delay + len(wanted)], wanted)[0, 1] > 0.8
+
+
+@pytest.mark.parametrize("codec", ["mulaw", "alaw"])
+def test_companding_keeps_the_sign_and_size_of_every_sample(codec):
+    samples = torch.arange(-32768, 32769) / 32768
+    content = FORMATS[codec].encoder(streamed=True).feed(framekiln.Audio(samples[None], 8000, "stop"))
+    with av.open(io.BytesIO(content), format=codec) as file:
+        found = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)]) / 32768
+    np.testing.assert_allclose(found, samples, rtol=1 / 30, atol=16 / 32768)
+
+
+def test_hints_that_the_model_has_no_use_for_are_named_and_synonyms_are_taken(server):
+    request = {"input": TEXT, "response_format": "pcm", "seed": 1, "min_frames": 3}
+    with server.open(request | {"instructions": "Sound calm.", "max_new_tokens": 3}) as response:
+        assert (response.status, response.headers["x-ignored-fields"]) == (200, "instructions")
+        assert response.read() == server.ask(request | {"max_frames": 3})[1]
+    assert server.ask(request | {"language": "en", "max_frames": 3})[0] == 200
+
+
+@pytest.mark.parametrize("text", ["🙂", "...", "---", "* * *", "```\n```"])
+@pytest.mark.parametrize("name", ["pcm", "mp3"])
+def test_nothing_to_say_is_a_short_silence(server, text, name):
+    status, content = server.ask({"input": text, "response_format": name})
+    samples = np.frombuffer(content, "<i2") if name == "pcm" else decoded(content)
+    assert (status, 0.1 < len(samples) / 24000 < 0.5, samples.any()) == (200, True, False)
 
 
 @pytest.mark.parametrize("speed", [0.25, 0.8, 4])

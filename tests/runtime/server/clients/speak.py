@@ -14,7 +14,7 @@ import sys
 import types
 import urllib.request
 
-# Pipecat imports its resampler, which no index that CI reaches has. At equal rates it calls none, and here it could not.
+# Pipecat imports its resampler, which CI's index lacks. At equal rates it calls none, and here a call would fail.
 sys.modules["pipecat_resampler"] = types.SimpleNamespace(Resampler=None, StreamResampler=None)
 os.environ["OPENAI_AGENTS_DISABLE_TRACING"] = "1"
 
