@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ..artifacts.errors import Error
-from .shared import BundlePath, Device, LowMemory, Slots, load_model, note
+from .shared import BundlePath, Device, LowMemory, Normalize, Slots, load_model, normalizer, note
 
 
 def serve(
@@ -24,6 +24,7 @@ def serve(
     voices: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Clips to offer; uploads are kept there.")
     ] = None,
+    normalize: Normalize = "auto",
     slots: Slots = None,
     max_text: Annotated[int, typer.Option(help="Characters of a request's text.")] = 4096,
     max_body: Annotated[int, typer.Option(help="Bytes of a request, with its clip.")] = 10 * 2**20,
@@ -59,6 +60,7 @@ def serve(
         raise Error(f"Serving needs {error.name}. Install framekiln's `serve` extra.") from error
 
     limits = Limits(max_text, max_body, max_queue, max_message, max_contexts, max_ahead, max_idle, max_stall)
+    rewrite = normalizer(normalize)
     _allow_many_connections()
     with _bound(host, port) as listener:
         model = load_model(bundle, device, slots, low_memory=low_memory)
@@ -67,6 +69,7 @@ def serve(
             voices=voices,
             api_key=api_key,
             limits=limits,
+            normalize=rewrite,
             allow_origins=allow_origin or (),
             log_text=log_text,
             voice_objects=voice_objects,

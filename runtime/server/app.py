@@ -34,7 +34,7 @@ def create_app(
     voices: str | os.PathLike[str] | None = None,
     api_key: str | None = None,
     limits: Limits | None = None,
-    normalize: str | Callable[[str], str] | None = None,
+    normalize: str | Callable[[str], str] = "auto",
     allow_origins: Iterable[str] = (),
     log_text: bool = False,
     voice_objects: bool = False,

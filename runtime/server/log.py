@@ -15,7 +15,7 @@ from .errors import as_refusal
 
 LOGGER = logging.getLogger("framekiln.requests")
 HUNG_UP = 499  # nginx's status for a client that left before its answer
-_CLIENT_S_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_USABLE_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
 
 
@@ -73,7 +73,7 @@ class RequestLog:
             await self._app(scope, receive, send)
             return
         given = Headers(scope=scope).get("x-request-id", "")
-        request_id = given if _CLIENT_S_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
+        request_id = given if _USABLE_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}"
         entry = Entry(request_id, scope.get("method", "WEBSOCKET"), scope["path"][:200])
         scope["framekiln.entry"] = entry
 

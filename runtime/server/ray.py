@@ -1,6 +1,7 @@
 """The same app as a Ray Serve deployment, with one replica a device."""
 
 import os
+import pkgutil
 from dataclasses import fields
 from typing import Any
 
@@ -13,9 +14,9 @@ from .app import create_app
 from .limits import Limits
 from .log import log_to_stderr
 
-_APP_S = ("voices", "allow_origins", "log_text", "voice_objects")
+_APP_OPTIONS = ("voices", "normalize", "allow_origins", "log_text", "voice_objects")
 _LIMITS = tuple(f"max_{limit.name}" for limit in fields(Limits))
-_ARGUMENTS = ("bundle", "replicas", "device", "slots", "low_memory", *_APP_S, *_LIMITS)
+_ARGUMENTS = ("bundle", "replicas", "device", "slots", "low_memory", *_APP_OPTIONS, *_LIMITS)
 
 
 class _Speech:
@@ -24,7 +25,9 @@ class _Speech:
         model = load(arguments["bundle"], arguments.get("device"), arguments.get("slots"), low_memory=low_memory)
         limits = Limits(**{name[4:]: value for name, value in arguments.items() if name.startswith("max_")})
         key = os.environ.get("FRAMEKILN_API_KEY")
-        options = {name: arguments[name] for name in _APP_S if name in arguments}
+        options = {name: arguments[name] for name in _APP_OPTIONS if name in arguments}
+        if ":" in options.get("normalize", ""):
+            options["normalize"] = pkgutil.resolve_name(options["normalize"])
         self._app = create_app(model, api_key=key, limits=limits, **options)
         log_to_stderr(requests=True)
 

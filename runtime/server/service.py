@@ -9,6 +9,8 @@ from pathlib import Path
 
 from ...artifacts.errors import UnknownError
 from ..model import Model
+from ..settings.kinds import FrameValues
+from ..settings.reading import rules_of
 from .errors import RefusalError, shutting_down
 from .intake import Intake
 from .limits import Limits
@@ -29,7 +31,7 @@ class Service:
     ) -> None:
         self.model = model
         self.limits = limits
-        self.normalize = normalize
+        self.normalize = rules_of(FrameValues)["normalize"].check("normalize", normalize)
         self.log_text = log_text
         # This warms up, and refuses a bundle that cannot speak.
         self.first_speech = model.speak("Hello.", min_frames=1, max_frames=1)

@@ -10,8 +10,10 @@ import torch
 
 from ...artifacts.errors import Error, UnknownError
 from ..audio import Audio
+from ..effects import EffectChain, Effects
 from ..scheduling.handle import Handle, Usage
 from ..segments import Segment
+from ..text.reading import NothingToSayError
 from ..voice import Voice
 from .encoding.formats import Encoder
 from .errors import RefusalError
@@ -63,18 +65,15 @@ class Stream:
         if handle is None:
             yield Audio(self.silence(_SILENCE).waveform, self._rate, "stop", segments=(Segment(text, 0, _SILENCE),))
             return
-        tempo = None
-        if self._tempo != 1:
-            from .encoding.tempo import Tempo
-
-            tempo = Tempo(self._tempo)
+        tempo = None if self._takes_speed else EffectChain(Effects(self.delivery.speed))
         try:
             with handle:
                 async for piece in handle:
                     assert isinstance(piece, Audio)
                     if piece.finish_reason:
                         self._usage = Usage(*map(sum, zip(self._usage, handle.usage, strict=True)))
-                    yield piece if tempo is None else await asyncio.to_thread(tempo.feed, piece)
+                    for paced in [piece] if tempo is None else tempo.apply(piece):
+                        yield paced
         except Error as error:
             if handle.failure is not None:
                 self._service.report_failure(handle.failure)
@@ -105,9 +104,10 @@ class Stream:
         return self._service.first_speech.sample_rate
 
     @property
-    def _tempo(self) -> float:
-        free_length = "duration" not in self._settings and "frames" not in self._settings
-        return 1.0 if self._service.model.manifest.plan.decoder.masked and free_length else self.delivery.speed
+    def _takes_speed(self) -> bool:
+        """A masked model sets its speed by choosing a length. Given one, it leaves the tempo to the server."""
+        has_length = "duration" in self._settings or "frames" in self._settings
+        return not (has_length and self._service.model.manifest.plan.decoder.masked)
 
     def _drop_hints(self) -> list[str]:
         """Take out what clients send to any model and this one has no use for. Returns those fields."""
@@ -171,7 +171,7 @@ class Stream:
             self._voice = self._find_voice()
         voice = io.BytesIO(read_data_url(delivery.clip)) if delivery.clip else self._voice
         settings = self._settings | {"voice": voice, "normalize": self._service.normalize}
-        if delivery.speed != 1 and self._tempo == 1:
+        if delivery.speed != 1 and self._takes_speed:
             settings["speed"] = delivery.speed
         try:
             return self._service.model.submit(text, audio=True, stream=delivery.streamed, keep=False, **settings)
@@ -179,9 +179,7 @@ class Stream:
             if not error.what.startswith("setting"):
                 raise
             raise not_taken(error.name) from error
-        except Error as error:
-            if "nothing to say" not in str(error):
-                raise
+        except NothingToSayError:
             return None
 
 

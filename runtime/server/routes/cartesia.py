@@ -62,14 +62,12 @@ class Generation(WithSettings):
         return _TAG.sub(" ", self.transcript)
 
     def delivery(self, *, in_parts: bool) -> Delivery:
-        settings = self.settings()
-        if "language" in settings:
-            settings["language"] = str(settings["language"]).partition("-")[0]  # it may have a region
         speed = self.generation_config.speed or (_PACES[self.speed] if isinstance(self.speed, str) else self.speed)
         extra = (self.model_extra or {}) | (self.generation_config.model_extra or {})
         ignored = tuple(name[:50] for name, value in extra.items() if value is not False)[:_MOST_NAMED]
         voice = voice_name(self.voice)
-        return Delivery(self.output_format.format(), voice, None, settings, speed, ignored=ignored, in_parts=in_parts)
+        audio_format = self.output_format.format()
+        return Delivery(audio_format, voice, None, self.settings(), speed, ignored=ignored, in_parts=in_parts)
 
 
 class _Message(Generation):

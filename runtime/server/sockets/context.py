@@ -10,13 +10,16 @@ from dataclasses import replace
 from ...audio import Audio
 from ...scheduling.jobs import overall_reason
 from ...segments import Segment, moved
+from ...text.chunks import BLOCK_PAUSES, Boundary
+from ...text.sentences import Passage
 from ..errors import RefusalError
 from ..service import Service
 from ..stream import Stream
 from .text_buffer import TextBuffer
 
 _BACKLOG = 16  # times the limit on a text: what may wait to be spoken
-_PAUSE = 0.24  # seconds between parts, as a model leaves between chunks
+_PAUSE = 0.24  # seconds between sentences, as a model leaves between chunks
+_NEXT_WORD = 0.2  # seconds that a sentence which seems to have ended waits for the word that would settle it
 _LONGEST_PIECE = 1.0  # seconds. A masked model's are cut, or clients would take the wait between them for the end
 
 
@@ -28,7 +31,9 @@ class Context(ABC):
         self.closed = False
         self.patience = 0.0  # seconds with no new text after which an unfinished sentence is spoken
         self._service = service
-        self._text = TextBuffer(service.limits.text)
+        language = str(stream.delivery.settings.get("language")).partition("-")[0].lower()
+        is_chosen = len(language) == 2 and language != "en"  # which clients send by default, whatever the text
+        self._text = TextBuffer(service.limits.text, language if is_chosen else None)
         self._news = asyncio.Event()
         self._flushes = 0
 
@@ -64,7 +69,7 @@ class Context(ABC):
                 await self.send_flushed(part)
                 continue
             reasons.add(await self._speak_part(part, pause))
-            pause = 0.0 if part.rstrip()[-1].isalnum() else _PAUSE / self.stream.delivery.speed
+            pause = _pause_after(part) / self.stream.delivery.speed
         self.stream.entry.finish_reason = overall_reason(reasons or {"stop"})
 
     @abstractmethod
@@ -85,22 +90,23 @@ class Context(ABC):
     async def send_flushed(self, number: int) -> None:  # noqa: B027
         pass
 
-    async def _next_part(self) -> str | int | None:
+    async def _next_part(self) -> Passage | int | None:
         stall = self._service.limits.stall
         while (part := self._text.take()) is None and not self.closed:
-            self._news.clear()
-            unfinished = self._text.has_unfinished
-            with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    min(self.patience, stall) if unfinished else stall + max(0, self.stream.ahead)
-                ):
-                    await self._news.wait()
-            if self._news.is_set():
-                continue
-            if not unfinished:
+            if self._text.has_unfinished:
+                wait = min(self.patience, _NEXT_WORD if self._text.seems_finished else stall)
+                if not await self._has_news_within(wait):
+                    self._text.cut()
+            elif not await self._has_news_within(stall + max(0, self.stream.ahead)):
                 raise RefusalError(408, f"This context had no text for {stall:g} s, and has ended. Start another.")
-            self._text.cut()
         return part
+
+    async def _has_news_within(self, seconds: float) -> bool:
+        self._news.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._news.wait()
+        return self._news.is_set()
 
     async def _speak_part(self, text: str, pause: float) -> str | None:
         stream = self.stream
@@ -126,6 +132,11 @@ class Context(ABC):
         content = await self.stream.encode(piece)
         if content:
             await self.send_audio(content)
+
+
+def _pause_after(part: Passage) -> float:
+    in_a_sentence = part.boundary == Boundary.FORCED or part.rstrip()[-1].isalnum()
+    return BLOCK_PAUSES.get(part.boundary, 0.0 if in_a_sentence else _PAUSE)
 
 
 def _cut(piece: Audio) -> Iterator[Audio]:

@@ -1,66 +1,91 @@
 """A context's text, from the pieces in which it arrives to the parts in which it is spoken."""
 
 from collections import deque
-from itertools import islice
+from collections.abc import Iterator
 
-from ...text.chunking import whole_sentences
+from ...text.sentences import Passage, sentences_of, whole_sentences
 
-_NEXT_SENTENCE = "The"
+_TAIL = 64  # characters that tell whether a sentence seems to have ended
 
 
 class TextBuffer:
-    """A part is as many whole sentences as have arrived, within `most` characters, or whatever is left at a cut."""
+    """A part is a sentence, or what is left at a cut. Text of up to `most` characters that is cut in time stays whole.
 
-    def __init__(self, most: int) -> None:
-        self.size = 0  # characters that have not been taken
+    `language` is an ISO 639 code.
+    """
+
+    def __init__(self, most: int, language: str | None) -> None:
         self._most = most
-        self._parts: deque[str | int] = deque()
-        self._unfinished = ""
+        self._language = language
+        self._parts: deque[Passage | int] = deque()
+        self._parts_size = 0
+        self._new = ""  # in which no sentences have been looked for
+        self._tail = ""  # of what has come since the last cut
+        self._sentences: Iterator[Passage | None] | None = None
+        self._cutting = False
+
+    @property
+    def size(self) -> int:
+        """Characters that wait, but for the start of one sentence."""
+        return self._parts_size + len(self._new)
 
     @property
     def has_unfinished(self) -> bool:
-        return bool(self._unfinished.strip())
+        return bool(self._tail)
+
+    @property
+    def seems_finished(self) -> bool:
+        """Whether a usual next word would start a sentence."""
+        return sentences_of(f"{self._tail}The", self._language)[-1] == "The"
 
     def add(self, text: str) -> None:
-        if len(self._unfinished) + len(text) > self._most:
-            self._set_aside(_sentences_end(self._unfinished) or self._unfinished.rfind(" ") + 1)
-        if len(self._unfinished) + len(text) > self._most:
-            self.cut()
-        self._unfinished += text
-        self.size += len(text)
+        if len(self._new) + len(text) > self._most:
+            self._find_sentences()
+        self._new += text
+        self._tail = (self._tail + text)[-_TAIL:]
 
     def cut(self) -> None:
         """What has arrived is to be spoken as it is."""
-        self._set_aside(len(self._unfinished))
+        if self._sentences is None:
+            self._set_aside(Passage(self._new))
+        else:
+            self._cutting = True
+            self._find_sentences()
+        self._new = ""
+        self._tail = ""
+        self._sentences = None
+        self._cutting = False
 
     def mark(self, number: int) -> None:
         """Have `take` give this number after the text so far."""
         self.cut()
         self._parts.append(number)
-        self.size += 1
+        self._parts_size += 1
 
-    def take(self) -> str | int | None:
-        if not self._parts and self._unfinished:
-            self._set_aside(_sentences_end(self._unfinished))
+    def take(self) -> Passage | int | None:
+        if self._new and not self._parts:
+            self._find_sentences()
         if not self._parts:
             return None
         part = self._parts.popleft()
-        self.size -= len(part) if isinstance(part, str) else 1
+        self._parts_size -= len(part) if isinstance(part, str) else 1
         return part
 
-    def _set_aside(self, length: int) -> None:
-        part = self._unfinished[:length]
-        self._unfinished = self._unfinished[length:]
+    def _find_sentences(self) -> None:
+        if self._sentences is None:
+            self._sentences = whole_sentences(self._arrivals(), language=self._language)
+        for sentence in self._sentences:
+            if sentence is None:
+                return
+            self._set_aside(sentence)
+
+    def _arrivals(self) -> Iterator[str | None]:
+        while self._new or not self._cutting:
+            text = self._new
+            self._new = ""
+            yield text or None
+
+    def _set_aside(self, part: Passage) -> None:
         if part.strip():
             self._parts.append(part)
-        else:
-            self.size -= len(part)
-
-
-def _sentences_end(text: str) -> int:
-    """Where the last sentence that is known to have ended does so."""
-    *sentences, _ = islice(whole_sentences([text + _NEXT_SENTENCE]), 64)
-    end = 0
-    for sentence in sentences:
-        end = text.index(sentence, end) + len(sentence)
-    return end
+            self._parts_size += len(part)

@@ -53,7 +53,7 @@ def test_a_whole_text_sounds_the_same_by_every_route(server):
 
 
 def test_text_in_pieces_is_spoken_a_sentence_at_a_time_in_one_voice(server, submitted):
-    sentences = ["We bring 3.5 loaves to the Greens. ", "She sings of the kiln. ", "Then rain"]
+    sentences = ["We bring 3.5 loaves to Mrs. Green. ", "She sings of the kiln. ", "Then rain"]
     with server.socket() as socket:
         for sentence in sentences[:2]:
             for character in sentence:
@@ -78,6 +78,19 @@ def test_an_unfinished_sentence_waits_only_as_long_as_the_client_allows(server, 
     assert [text for text, _ in submitted] == ["Hello there.", "Bring bread.", "Sing."]
 
 
+@pytest.mark.parametrize("language", [None, "de-DE", "zz"])
+def test_the_parts_lose_nothing_however_the_text_is_divided(server, submitted, language):
+    text = "# News\n\nMrs. Green has 3.5 loaves, e.g. rye. 雨が降る。\n- warm\n- old\n" + "and so on " * 30
+    with server.socket() as socket:
+        for key, step in (("a", 1), ("b", 7), ("c", 150)):
+            submitted.clear()
+            for start in range(0, len(text), step):
+                socket.say(key, text[start : start + step], more=True, language=language, max_frames=1)
+            socket.say(key, "")
+            socket.hear()
+            assert "".join("".join(part for part, _ in submitted).split()) == "".join(text.split())
+
+
 def test_a_flush_is_answered_after_its_audio(server):
     with server.socket() as socket:
         for number in (1, 2):
@@ -95,7 +108,7 @@ def test_word_times_cover_the_audio_in_the_words_as_written(server):
         messages = socket.until("done")
     stamps = [message["word_timestamps"] for message in messages if message["type"] == "timestamps"]
     words, starts, ends = ([value for stamp in stamps for value in stamp[name]] for name in ("words", "start", "end"))
-    assert words == ["We", "owe", "$5,", "Dr.", "Green.", "🙂", "Bring", "**warm**", "bread."]
+    assert words == ["We", "owe", "$5,", "Dr.", "Green.", "🙂", "Bring", "warm", "bread."]
     assert (starts[0], ends[-1]) == (0, pytest.approx(len(audio_of(messages)) / 48000, abs=0.002))
     assert all(earlier <= later for earlier, later in pairwise(np.ravel([starts, ends], order="F")))
 
