@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..artifacts.errors import VerificationError
-from .shared import AsJson, BundlePath, Device, note, print_json, print_table
+from .shared import AsJson, BundlePath, Device, Normalize, normalizer, note, print_json, print_table
 
 if TYPE_CHECKING:
     from ..aot.evaluation.results import Evaluation
@@ -32,6 +32,7 @@ def evaluate(
         typer.Option(metavar="MODEL", help="A Whisper model's hub id or folder. Default: openai/whisper-base."),
     ] = None,
     language: Annotated[str | None, typer.Option(help="Of the texts, as a code or a name. Default: English.")] = None,
+    normalize: Normalize = "auto",
     report: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write index.html here, with the audio and the misheard words.")
     ] = None,
@@ -54,6 +55,7 @@ def evaluate(
         baseline=baseline,
         asr=asr,
         language=language,
+        normalize=normalizer(normalize),
         report=report,
         max_wer=max_wer,
         seed=seed,

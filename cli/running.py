@@ -9,19 +9,32 @@ import typer
 
 from ..artifacts.errors import Error
 from ..runtime.settings.kinds import KINDS, SPEECH_KINDS
-from ..runtime.text.files import read_stream
-from .batch import fields_of, generate_file, read_requests, speak_file
-from .journal import Record
+from ..runtime.text.files import read_stream, read_text_file
+from . import speaking
+from .batch.journal import Record
+from .batch.requests import read_requests
+from .batch.run import fields_of, generate_file, speak_file
 from .options import SettingOptions
-from .process import write_output
-from .shared import AsJson, BundlePath, Device, LowMemory, Slots, load_model, note, print_json
+from .shared import (
+    AsJson,
+    BundlePath,
+    Device,
+    LowMemory,
+    Slots,
+    load_model,
+    note,
+    print_json,
+    warn_if_cut,
+    with_normalizer,
+    write_text,
+)
 
 if TYPE_CHECKING:
     from ..runtime.audio import Audio
     from ..runtime.outputs import Output, TextPiece
 
 Source = Annotated[
-    Path | None, typer.Option("--input", "-i", help="A file with a request on each line, as text or JSON. Resumes.")
+    Path | None, typer.Option("--input", "-i", help="A request on each line: text, JSON, CSV, TSV or id|text. Resumes.")
 ]
 _SPEAK = SettingOptions(SPEECH_KINDS, audio=True)
 _GENERATE = SettingOptions(KINDS, audio=False)
@@ -31,54 +44,65 @@ _GENERATE = SettingOptions(KINDS, audio=False)
 def speak(
     context: typer.Context,
     bundle: BundlePath,
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", help="A .wav, .flac, .ogg or .mp3 file; - to pipe wav; a folder with --input."),
-    ],
     text: Annotated[str | None, typer.Argument(metavar="TEXT", help="What to say, or - for standard input.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A .wav, .flac, .ogg or .mp3 file; - to pipe wav; a folder with --input."),
+    ] = None,
+    text_file: Annotated[
+        Path | None, typer.Option("--text-file", "-f", help="A text or markdown file to speak, up to a whole book.")
+    ] = None,
     source: Source = None,
     ending: Annotated[
         str | None, typer.Option("--format", help="With --input: wav (default), flac, ogg or mp3.")
     ] = None,
-    show_text: Annotated[bool, typer.Option("--show-text", help="Print the chunks that will be spoken.")] = False,
+    subtitles: Annotated[Path | None, typer.Option(help="Write each sentence's times to a .srt or .vtt file.")] = None,
+    retries: Annotated[
+        int, typer.Option(min=0, max=100, help="Further seeds to try on a chunk that runs away or stops at once.")
+    ] = 2,
+    show_text: Annotated[
+        bool, typer.Option("--show-text", help="Print the chunks that will be spoken. Without -o, only that.")
+    ] = False,
     device: Device = None,
     slots: Slots = None,
     low_memory: LowMemory = False,
     **options: object,
 ) -> None:
-    """Speak a text into a sound file.
+    """Speak a text into a sound file. If a long one is interrupted, the same command resumes it.
 
     A sampling setting may list one value for each codebook. With --n, the files are OUT-1.wav and so on.
     """
     settings: Record = _SPEAK.settings(context.params)
-    n = options["n"]
-    piped = str(output) == "-"
-    words = _text(text, source)
-
-    from ..runtime.audio import sound_format
-
-    sound_format(f"x.{ending or 'wav'}" if piped or source else output)
-    if piped and (source or n is not None or sys.stdout.isatty()):
-        raise Error("-o - pipes one text's audio to another program. For a terminal, --input or --n, name an output.")
-    if show_text if source else ending:
-        raise Error("--show-text goes with a TEXT, and --format with --input. Leave it out.")
-    model = load_model(bundle, device, slots, low_memory=low_memory)
+    if [text, text_file, source].count(None) != 2:
+        raise Error("Give either a text, --text-file FILE or --input FILE.")
+    if output is None and not show_text:
+        raise Error("Name the output with -o, or give --show-text to see what would be said.")
     if source is not None:
-        speak_file(model, source, words, output, ending or "wav", settings)
-        return
+        file = read_requests(source)
+        if not speaking.is_one_text(file, output):
+            speaking.check_batch(output, ending, subtitles, show_text)
+            model = load_model(bundle, device, slots, low_memory=low_memory)
+            if output is None:
+                speaking.preview_requests(model, file, settings)
+            else:
+                speak_file(model, file, output, ending or "wav", settings, retries)
+            return
+    path = text_file or source
+    words = _text(speaking.not_a_file(text)) if path is None else read_text_file(path).strip()
+    speaking.check_outputs(output, ending, subtitles, many=options["n"] is not None)
+    model = load_model(bundle, device, slots, low_memory=low_memory)
+    settings = with_normalizer(model, settings)
     for chunk in model.spoken_text(words, **settings) if show_text else ():
-        note(chunk)
-    if piped:
-        _pipe(cast("Iterable[Audio]", model.stream(words, **settings)))
-        return
-    spoken = model.speak(words, **settings)
-    for audio in spoken if isinstance(spoken, list) else [spoken]:
-        path = output if n is None else output.with_stem(f"{output.stem}-{audio.candidate + 1}")
-        audio.save(path)
-        print(f"Wrote {audio.seconds:.2f} s of audio to {path} (finish reason: {audio.finish_reason}).")
-        if not audio.seconds:
-            note("warning: the model stopped before its first frame. Try another --seed, or --min-frames.")
-        _warn_if_cut(audio.finish_reason, "--max-frames")
+        if output is not None:
+            note(" ".join(chunk.split()))
+        elif not write_text(" ".join(chunk.split()) + "\n"):
+            break
+    if str(output) == "-":
+        speaking.pipe(cast("Iterable[Audio]", model.stream(words, **settings)), subtitles)
+    elif output is not None and options["n"] is not None:
+        speaking.write_candidates(cast("list[Audio]", model.speak(words, **settings)), output, subtitles)
+    elif output is not None:
+        speaking.narrate(model, words, output, subtitles, retries, settings)
 
 
 @_GENERATE.add_to
@@ -105,7 +129,10 @@ def generate(
     if raw:
         settings["chat"] = False
     single = options["n"] is None
-    words = _text(prompt, source, raw=raw)
+    if (prompt is None) == (source is None):
+        raise Error("Give either a text or --input FILE.")
+    file = None if source is None else read_requests(source)
+    words = _text(prompt or "", raw=raw)
     if (source is None) != (output is None) or str(output) == "-":
         raise Error("--input and -o FILE go together. A single answer is printed.")
 
@@ -114,14 +141,15 @@ def generate(
     if slots is None and source is None and single and Bundle.open(bundle).manifest.plan.decoder.frames is None:
         slots = 1  # all that one answer uses, where a large bucket's would take most of a GPU
     model = load_model(bundle, device, slots, low_memory=low_memory)
-    if source is not None and output is not None:
-        generate_file(model, source, words, output, settings)
+    if file is not None and output is not None:
+        generate_file(model, file, output, settings)
         return
+    settings = with_normalizer(model, settings)
     if model.manifest.plan.decoder.frames is None and single and not as_json:
         for piece in cast("Iterable[TextPiece]", model.stream(words, **settings)):
-            if not _write_text(f"{piece.text}\n" if piece.finish_reason else piece.text):
+            if not write_text(f"{piece.text}\n" if piece.finish_reason else piece.text):
                 break
-            _warn_if_cut(piece.finish_reason, "--max-tokens")
+            warn_if_cut(piece.finish_reason, "--max-tokens")
         return
     generated = model.generate(words, **settings)
     results = generated if isinstance(generated, list) else [generated]
@@ -129,9 +157,9 @@ def generate(
         records = [fields_of(result) for result in results]
         print_json(records[0] if single else records)
     else:
-        _write_text("\n".join(f"{_printed(result)}\n" for result in results))
+        write_text("\n".join(f"{_printed(result)}\n" for result in results))
     for result in results:
-        _warn_if_cut(result.finish_reason, "--max-tokens" if result.codes is None else "--max-frames")
+        warn_if_cut(result.finish_reason, "--max-tokens" if result.codes is None else "--max-frames")
 
 
 def _printed(result: "Output") -> str:
@@ -140,38 +168,11 @@ def _printed(result: "Output") -> str:
     return "\n".join(" ".join(map(str, frame)) for frame in result.codes.tolist())
 
 
-def _write_text(text: str) -> bool:
-    return write_output(text.encode(sys.stdout.encoding, "replace"))
-
-
-def _pipe(pieces: Iterable["Audio"]) -> None:
-    from ..runtime.audio import wav_stream
-
-    for piece, content in wav_stream(pieces):
-        if not write_output(content):
-            break
-        _warn_if_cut(piece.finish_reason, "--max-frames")
-
-
-def _text(argument: str | None, source: Path | None, *, raw: bool = False) -> str:
-    """The command's text, or that of its file of requests.
-
-    A `raw` text keeps its white space, but for the line break that ends standard input.
-    """
-    if (argument is None) == (source is None):
-        raise Error("Give either a text or --input FILE.")
-    if source is not None:
-        return read_requests(source)
+def _text(argument: str, *, raw: bool = False) -> str:
+    """The argument, or standard input for -. A `raw` one keeps its white space, but for the line break at its end."""
     if argument != "-":
-        return argument or ""
+        return argument
     if sys.stdin is None:
         raise Error("Standard input is closed. Pipe a text in, or give one in place of -.")
     text = read_stream(sys.stdin.buffer, "Standard input")
     return text.removesuffix("\n") if raw else text.strip()
-
-
-def _warn_if_cut(finish_reason: str | None, option: str) -> None:
-    if finish_reason == "repetition":
-        note("warning: the model fell into a loop, and was stopped. Try another --seed.")
-    if finish_reason == "length":
-        note(f"warning: the output was cut off by {option} or by the bundle's context, before the model stopped.")

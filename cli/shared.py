@@ -3,12 +3,12 @@
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
-from ..artifacts.errors import Error
+from ..artifacts.errors import Error, UnknownError
 from ..runtime.settings.rules import NORMALIZERS
 from .process import write_output
 
@@ -38,6 +38,17 @@ def load_model(bundle: str, device: str | None, slots: int | None = None, *, low
     if model.manifest.random_weights:
         note("warning: this bundle has random weights, so its output is noise.")
     return model
+
+
+def write_text(text: str) -> bool:
+    return write_output(text.encode(sys.stdout.encoding, "replace"))
+
+
+def warn_if_cut(finish_reason: str | None, option: str) -> None:
+    if finish_reason == "repetition":
+        note("warning: the model fell into a loop, and was stopped. Try another --seed.")
+    if finish_reason == "length":
+        note(f"warning: the output was cut off by {option} or by the bundle's context, before the model stopped.")
 
 
 def print_json(value: object) -> None:
@@ -74,6 +85,17 @@ def normalizer(text: str) -> str | Callable[[str], str]:
     if not callable(function):
         raise Error(f"{wanted}, and {text} is no function.")
     return function
+
+
+def with_normalizer(model: "Model", settings: dict[str, Any]) -> dict[str, Any]:
+    """A command's settings. Unlike the library, it normalises by default, if the model is one that speaks."""
+    try:
+        model.check_settings(normalize="auto")
+    except UnknownError:
+        return settings
+    except Error:  # the model will say so again, of the settings that were really given
+        pass
+    return {"normalize": "auto"} | settings
 
 
 def numbers(option: str, text: str) -> list[int | float]:

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Self
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from .segments import Segment
 
 _FORMATS = {".wav": "WAV", ".flac": "FLAC", ".ogg": "OGG", ".mp3": "MP3"}
 _WRITE_BLOCK = 2**16  # libsndfile's Vorbis encoder overflows the stack on one long write
+_MOST_IN_WAV = 2**31 - 2**10  # samples of 16 bits
 _DENSEST = 8 * 96000  # samples a second, so that a small file cannot unpack into gigabytes
 _NO_OTHER_FILES = {"protocol_whitelist": "none"}  # or a playlist could have FFmpeg open the paths and URLs in it
 _CLIP_CURE = "Export it again, as wav, flac, mp3, m4a, ogg or webm."
@@ -44,18 +45,68 @@ class Audio:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write .wav or .flac (16-bit), .ogg or .mp3, clipped to [-1, 1]."""
-        import soundfile
-
-        kind = sound_format(path)
         content = io.BytesIO()
-        try:
-            with soundfile.SoundFile(content, "w", self.sample_rate, len(self.waveform), format=kind) as file:
-                for block in self.waveform.clamp(-1, 1).T.split(_WRITE_BLOCK):
-                    file.write(block.numpy())
-        except soundfile.LibsndfileError as error:
-            raise Error(f"Cannot write {path} at {self.sample_rate} Hz: {error.error_string} Use .wav.") from error
+        with SoundWriter(content, path) as writer:
+            writer.write(self)
         with new_file(path) as draft:
             draft.write_bytes(content.getbuffer())
+
+
+class _Watched(io.FileIO):
+    """A file that keeps its first failure to write. libsndfile's encoders would pass over one."""
+
+    failure: OSError | None = None
+
+    def write(self, content: Any) -> int:
+        rest = memoryview(content)
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = self.failure or error
+        return len(content)
+
+
+class SoundWriter:
+    """Writes audio to `file` as it comes, in the format of `path`, which is the name that it will have in the end."""
+
+    def __init__(self, file: Path | io.BytesIO, path: str | os.PathLike[str]) -> None:
+        self._format = sound_format(path)
+        self._file = file if isinstance(file, io.BytesIO) else _Watched(file, "w+")
+        self._path = path
+        self._sound: Any = None
+        self._samples = 0
+
+    def write(self, audio: Audio) -> None:
+        import soundfile
+
+        if self._sound is None:
+            try:
+                rate = audio.sample_rate
+                self._sound = soundfile.SoundFile(self._file, "w", rate, len(audio.waveform), format=self._format)
+            except soundfile.LibsndfileError as error:
+                raise Error(f"Cannot write {self._path} at {rate} Hz: {error.error_string} Use .wav.") from error
+        self._samples += audio.waveform.numel()
+        if self._format == "WAV" and self._samples > _MOST_IN_WAV:
+            raise Error(f"{self._path} would pass the 4 GiB that a wav file can hold. Use .flac, .ogg or .mp3.")
+        for block in audio.waveform.clamp(-1, 1).T.split(_WRITE_BLOCK):
+            self._sound.write(block.numpy())
+        self._check_written()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if self._sound is not None:
+            self._sound.close()
+        if isinstance(self._file, _Watched):
+            self._file.close()
+        if failure is None:
+            self._check_written()
+
+    def _check_written(self) -> None:
+        if isinstance(self._file, _Watched) and self._file.failure:
+            raise Error(f"Cannot write {self._path}: {self._file.failure.strerror}. Free some space.")
 
 
 Clip = str | os.PathLike[str] | io.BytesIO | Audio | tuple[Tensor, int]

@@ -1,21 +1,28 @@
 """The public face of a loaded bundle."""
 
+import io
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import cast, overload
 
+import msgspec
 import torch
 from torch import Tensor
 
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
-from .audio import Audio, Clip
+from .audio import Audio, Clip, SoundWriter
 from .codecs.kinds import open_codec
 from .codecs.protocol import AudioCodec
 from .execution.executor import Executor
 from .execution.loader import choose_build, compiled_executor
 from .families.protocol import Prompts
+from .narration.narrator import Narration, Narrator, OnProgress, Started
+from .narration.retries import RETRIES
+from .narration.subtitles import subtitle_format
+from .outfiles import check_writable
 from .outputs import Output, Piece, Result
 from .pipeline import check_options, open_pipeline
 from .scheduling.admission import in_admission_order
@@ -157,6 +164,37 @@ class Model:
             return _pieces(self._prepare(text, settings, audio=True, streamed=True))
         return _pieces(self._prepare_fed(settings, streamed=True), text)
 
+    def narrate(
+        self,
+        text: str,
+        path: str | os.PathLike[str],
+        *,
+        subtitles: str | os.PathLike[str] | None = None,
+        retries: int = RETRIES,
+        progress: OnProgress | None = None,
+        **settings: object,
+    ) -> Narration:
+        """`speak` a text of any length into a sound file, in flat memory. If it is interrupted, the same call resumes.
+
+        A chunk that runs away or stops at once is tried with up to `retries` other seeds. `progress` is given the
+        chunks written, those of them that an earlier run made, and all.
+        """
+        codec = self._need_codec().spec
+        if settings.get("n") is not None:
+            raise Error("narrate writes one file. For n candidates, call speak.")
+        check_count("retries", retries, 0, 100)
+        with SoundWriter(io.BytesIO(), path) as trial:
+            trial.write(Audio(torch.zeros((codec.channels, 0), dtype=torch.float32), codec.sample_rate))
+        check_writable(path)
+        if subtitles is not None:
+            subtitle_format(subtitles)
+            check_writable(subtitles)
+        self._resolve_voice(settings)
+        chunks = self._need_prompts().chunks(check_text("The text", text), settings, self.encode_voice)
+        bundle = msgspec.json.encode((self.manifest.files.get("weights.safetensors"), self._plan))
+        narrator = Narrator(chunks, settings, self._start_chunk, bundle, ahead=2 * self.slots, retries=retries)
+        return narrator.write(Path(path), subtitles, codec.sample_rate, progress)
+
     def check_settings(self, *, audio: bool = False, **settings: object) -> None:
         """Refuse now what `generate`, or with `audio` `speak`, would refuse of any text."""
         if audio:
@@ -287,6 +325,12 @@ class Model:
         sentences = partial(prompts.sentences, given=settings)
         text = IncrementalText(settings, sentences, partial(self._requests, audio=True, streamed=streamed))
         return partial(Handle, self._driver, text=text)
+
+    def _start_chunk(self, text: str, settings: Mapping[str, object], index: int) -> Started:
+        """Submit a part of a longer text, with the draws that it would have within the whole."""
+        (request,) = self._requests(text, settings, audio=True)
+        request.job.first_chunk = index
+        return Handle(self._driver, [request]), request.job
 
     def _resolve_voice(self, settings: dict[str, object]) -> None:
         """Read the settings' voice once, for many requests. The transcript goes into it."""

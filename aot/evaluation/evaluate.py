@@ -11,7 +11,7 @@ from ...runtime.voice import Voice
 from .report import check_report_folder, write_report
 from .results import Evaluation
 from .scoring import score
-from .speaking import Location, Progress, Speaker, check_seeds, record
+from .speaking import Location, Normalize, Progress, Speaker, check_seeds, record
 from .texts import Texts, read_texts
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ def evaluate(
     baseline: Location | None = None,
     asr: Location | None = None,
     language: str | None = None,
+    normalize: Normalize = None,
     report: Location | None = None,
     max_wer: float | None = None,
     seed: int = 0,
@@ -40,6 +41,7 @@ def evaluate(
 
     `texts` is a list, or a file with one on each line. Text i is spoken with `seed + i`, and by the baseline with
     `baseline_seed + i`, which by default is the same. `max_wer` is a fraction. `report` is a folder for the page.
+    `normalize` is the setting; what is heard is compared with the texts as they were given.
     """
     lines = read_texts(texts)
     if language is None:
@@ -64,6 +66,7 @@ def evaluate(
         voice=voice,
         transcript=transcript,
         language=None if language is None else whisper.language_name,
+        normalize=normalize,
         seed=seed,
         baseline_seed=baseline_seed,
         device=device,

@@ -20,6 +20,7 @@ from .statistics import FEWEST_PAIRS
 from .texts import Texts, read_texts
 
 Location = str | os.PathLike[str]
+Normalize = str | Callable[[str], str] | None
 Progress = Callable[[str], None]
 
 _LAST_SEED = 2**63  # leaves room for one more a text
@@ -57,6 +58,7 @@ def record(
     voice: Voice | Clip | None = None,
     transcript: str | None = None,
     language: str | None = None,
+    normalize: Normalize = None,
     seed: int = 0,
     baseline_seed: int | None = None,
     device: str | torch.device | None = None,
@@ -71,7 +73,7 @@ def record(
     lines = read_texts(texts)
     seed, baseline_seed = check_seeds(seed, baseline_seed, baseline is not None)
     speaker = Speaker.open(bundle, device)
-    prompting = _Prompting(voice, transcript, language)
+    prompting = _Prompting(voice, transcript, language, normalize)
     if baseline is None:
         speech, _ = _speak(speaker, lines, seed, prompting, tell)
         return Recording(lines, speech)
@@ -112,6 +114,7 @@ class _Prompting:
     voice: Voice | Clip | None
     transcript: str | None
     language: str | None
+    normalize: Normalize
 
     def settings(self, model: Model) -> dict[str, object]:
         """As this model takes them, with the voice encoded."""
@@ -120,7 +123,7 @@ class _Prompting:
             voice = Voice.load(voice)
         if voice is not None and not isinstance(voice, Voice):
             voice = model.encode_voice(voice)
-        settings: dict[str, object] = {"voice": voice, "transcript": self.transcript}
+        settings: dict[str, object] = {"voice": voice, "transcript": self.transcript, "normalize": self.normalize}
         model.check_settings(audio=True, **settings)
         if self.language is None:
             return settings

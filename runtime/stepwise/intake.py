@@ -67,7 +67,9 @@ class Intake:
         return [ScheduledRequest(job, self._sink(job, codec, streamed), streamed=streamed) for job in jobs]
 
     def check(self, given: Mapping[str, object], encode: Encode) -> int:
-        return self.jobs("A", {name: value for name, value in given.items() if name != "normalize"}, encode)[0].width
+        if callable(given.get("normalize")):  # the caller's own code is for real texts
+            given = {**given, "normalize": "none"}
+        return self.jobs("A", given, encode)[0].width
 
     def sentences(self, pieces: Iterable[str | None], given: Mapping[str, object]) -> Iterator[Passage | None]:
         return whole_sentences(pieces, language=language_code(read_fields(given).get("language")))

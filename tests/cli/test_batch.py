@@ -26,10 +26,10 @@ def assert_holds(file, audio):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_plain_lines_with_a_bad_one(run, cpu_bundle, cpu_nano, tmp_path, encoding):
+def test_plain_lines_with_one_that_has_nothing_to_say(run, cpu_bundle, cpu_nano, tmp_path, encoding):
     (tmp_path / "in.txt").write_text(f"{TEXT}\n\n...\nBring bread.\n", encoding=encoding, newline="\r\n")
-    printed = run("speak", cpu_bundle, "--input", tmp_path / "in.txt", "-o", tmp_path / "out", *OPTIONS, status=2)
-    assert all(words in printed.err for words in ("line 3: The text has nothing to say", "1 of 3 lines failed"))
+    printed = run("speak", cpu_bundle, "--input", tmp_path / "in.txt", "-o", tmp_path / "out", *OPTIONS)
+    assert "line 3: skipped, since it has nothing to say" in printed.err
     found = records(tmp_path / "out" / "in.wav.jsonl")
     assert [record.get("file") for record in found] == ["in-000001.wav", None, "in-000004.wav"]
     assert_holds(tmp_path / "out" / "in-000001.wav", cpu_nano.speak(TEXT, **SETTINGS))

@@ -19,6 +19,7 @@ from ...segments import Timeline
 from ...voice import Voice
 from . import finishing
 from .duration import estimate, paced
+from .text import with_end_mark
 
 _FASTEST = 10  # the bound on `speed`
 
@@ -48,7 +49,7 @@ class OmniVoiceJob(Job[Run]):
     def as_voice(self) -> dict[str, object]:
         """The voice has the speed in it. That of a title is also stretched, which a speed must undo."""
         first = self.chunks[0]
-        stretch = min(estimate(first.said) / paced(first.said), _FASTEST) if first.brief else 1.0
+        stretch = min(estimate(first.said) / paced(with_end_mark(first.said)), _FASTEST) if first.brief else 1.0
         return {"voice": Voice(self.runs[0].codes, first.said), "speed": stretch if stretch > 1 else None}
 
 
