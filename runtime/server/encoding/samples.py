@@ -1,4 +1,8 @@
-"""Bare mono samples. Every piece of every agent's stream comes through here, so it makes few calls."""
+"""Bare mono samples.
+
+Every piece of every agent's stream comes through here. Each pass over its samples gives up the GIL, and has to win it
+back from the scheduler, so there are few.
+"""
 
 import io
 from functools import cache
@@ -10,6 +14,7 @@ import soxr
 from ...audio import Audio
 
 _QUICK = 2.0  # seconds
+_FULL_SCALE = 32768
 _COMPANDED = {"pcm_mulaw": "ULAW", "pcm_alaw": "ALAW"}
 
 
@@ -23,15 +28,16 @@ class SampleEncoder:
         return piece.seconds < _QUICK
 
     def feed(self, piece: Audio) -> bytes:
-        channels = piece.waveform.numpy().clip(-1, 1)  # torch would wake a team of threads
-        total = sum(channels[1:], channels[0])
+        channels = piece.waveform.numpy()  # torch would wake a team of threads
+        scaled = np.einsum("c,cs->s", np.full(len(channels), _FULL_SCALE / len(channels), np.float32), channels)
         if piece.sample_rate != self._rate:
             if self._resampler is None:  # a higher quality holds more back, up to the whole first piece
                 self._resampler = soxr.ResampleStream(piece.sample_rate, self._rate, 1, quality="MQ")
-            total = self._resampler.resample_chunk(total, last=piece.finish_reason is not None)
+            scaled = self._resampler.resample_chunk(scaled, last=piece.finish_reason is not None)
+        scaled = scaled.clip(-_FULL_SCALE, _FULL_SCALE - 1)
         if self._codec == "pcm_f32le":
-            return (total / len(channels)).clip(-1, 1).astype("<f4").tobytes()
-        samples = np.rint(total * (32768 / len(channels))).clip(-32768, 32767).astype("<i2")
+            return (scaled / _FULL_SCALE).astype("<f4").tobytes()
+        samples = np.rint(scaled, out=np.empty(len(scaled), "<i2"), casting="unsafe")
         if self._codec in _COMPANDED:
             return _companding_table(self._codec)[samples.view("<u2")].tobytes()
         return samples.tobytes()
