@@ -11,7 +11,7 @@ from ...artifacts.errors import UnknownError
 from ..model import Model
 from ..settings.kinds import FrameValues
 from ..settings.reading import rules_of
-from .errors import RefusalError, shutting_down
+from .errors import RefusalError
 from .intake import Intake
 from .limits import Limits
 from .metrics import Meters
@@ -56,7 +56,7 @@ class Service:
         return self.model.slots + self.limits.queue
 
     def drain(self) -> None:
-        """Take nothing new, and have each socket close once its contexts have ended."""
+        """Have each socket take no new context, and close once its own have ended."""
         self.draining = True
         for notify in list(self.sockets):
             notify()
@@ -73,8 +73,6 @@ class Service:
 
     def admit(self, *, streamed: bool) -> None:
         """Take a place in the queue, which `release` gives up."""
-        if self.draining:
-            raise shutting_down()
         self.check_room()
         if streamed and self.model.overloaded:
             raise RefusalError(429, "This server cannot feed another stream in real time. Try again shortly.")

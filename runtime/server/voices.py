@@ -39,7 +39,8 @@ class Voices:
         self._changing = threading.Lock()
         self._load = lru_cache(_MOST)(_load)
         self.own = lru_cache(64)(partial(_own_voice, model))
-        self.own(None)
+        if DEFAULT not in self.names():
+            self.own(None)  # now, so that no request waits for it
 
     def names(self) -> list[str]:
         saved = (path.stem for path in self._folder.glob(f"*{SAVED}")) if self._folder else ()

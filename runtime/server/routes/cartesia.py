@@ -40,6 +40,11 @@ class OutputFormat(Record):
         return replace(named, codec=codec, mono=True).at(self.sample_rate)
 
 
+class CartesiaVoice(VoiceId):
+    mode: Literal["id"] = "id"
+    id: Name = "default"  # Pipecat sends null unless it is given one
+
+
 class GenerationConfig(Record):
     model_config = ConfigDict(extra="allow")
 
@@ -53,7 +58,7 @@ class Generation(WithSettings):
 
     transcript: str
     model_id: Name | None = None
-    voice: VoiceId | Name | None = None
+    voice: CartesiaVoice | Name | None = None
     output_format: OutputFormat = OutputFormat()
     generation_config: GenerationConfig = GenerationConfig()
     speed: Speed | Literal["slowest", "slow", "normal", "fast", "fastest"] = 1.0
@@ -71,7 +76,7 @@ class Generation(WithSettings):
 
 
 class _Message(Generation):
-    context_id: Name = ""
+    context_id: Name
     continues: bool = Field(False, alias="continue")
     flush: bool = False
     add_timestamps: bool = False

@@ -36,6 +36,7 @@ class Context(ABC):
         self._text = TextBuffer(service.limits.text, language if is_chosen else None)
         self._news = asyncio.Event()
         self._flushes = 0
+        self._opened = time.monotonic()
 
     def feed(self, text: str, field: str) -> None:
         if self.closed:
@@ -91,13 +92,16 @@ class Context(ABC):
         pass
 
     async def _next_part(self) -> Passage | int | None:
+        """Only speech puts the deadline off, so that empty messages cannot keep a place in the queue."""
         stall = self._service.limits.stall
+        deadline = max(self._opened, time.monotonic() + self.stream.ahead) + stall
         while (part := self._text.take()) is None and not self.closed:
+            left = deadline - time.monotonic()
             if self._text.has_unfinished:
-                wait = min(self.patience, _NEXT_WORD if self._text.seems_finished else stall)
-                if not await self._has_news_within(wait):
+                wait = min(self.patience, left, _NEXT_WORD if self._text.seems_finished else left)
+                if left <= 0 or not await self._has_news_within(wait):
                     self._text.cut()
-            elif not await self._has_news_within(stall + max(0, self.stream.ahead)):
+            elif left <= 0 or not await self._has_news_within(left):
                 raise RefusalError(408, f"This context had no text for {stall:g} s, and has ended. Start another.")
         return part
 

@@ -10,7 +10,7 @@ import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ....artifacts.errors import Error
-from ..errors import RefusalError, as_refusal
+from ..errors import RefusalError, as_refusal, shutting_down
 from ..log import HUNG_UP, LOGGER, Entry, entry_of
 from ..requests import Delivery
 from ..service import Service
@@ -95,6 +95,8 @@ class Session(ABC):
 
     async def start(self, key: str, context: Context, *, new_listener: bool = True) -> None:
         """Give a context its place in the queue, and have it speak."""
+        if self.service.draining:
+            raise shutting_down()
         most = self.service.limits.contexts
         if len(self.contexts) >= most:
             reason = f"A socket may have {most} contexts at once. End some, or open another socket."

@@ -131,6 +131,16 @@ def test_a_context_that_gets_no_text_ends_and_then_its_idle_socket_closes(impati
         assert closing_of(socket) == (1000, "This socket had no context for 1 s. Connect again.")
 
 
+def test_empty_messages_keep_no_context_open(impatient):
+    def has_ended():
+        socket.say("a", " ", **WAITING)
+        with suppress(TimeoutError):
+            return socket.receive(0.05)["status_code"] == 408
+
+    with impatient.socket() as socket:
+        eventually(has_ended)
+
+
 @pytest.mark.parametrize("path", [CARTESIA, REALTIME])
 def test_a_message_that_is_too_large_closes_its_socket(impatient, path):
     with impatient.socket(path) as socket:
