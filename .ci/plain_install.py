@@ -50,6 +50,14 @@ def sentencepiece_model(fixtures: Path, out: Path) -> None:
         torch.testing.assert_close(audio.waveform, expected[case["expected_waveform"]], atol=5e-5, rtol=0)
     command("speak", out / "nano", "Hello.", "-o", out / "hello.wav", "--min-frames", 5, "--max-frames", 5)
     assert soundfile.info(out / "hello.wav").frames == 5 * 192
+    book = out / "book.md"
+    book.write_text("# 第1章\n\nDr. Lee has **2** lamps. We hear rain.\n", encoding="utf-8")
+    chunks = model.spoken_text(book.read_text(encoding="utf-8"), normalize="auto")
+    assert chunks == ["第一章。", "Doctor Lee has two lamps. We hear rain."]
+    outputs = ("-o", out / "book.flac", "--subtitles", out / "book.srt")
+    options = ("--voice", fixtures / "clips" / "memo.m4a", "--speed", 2, "--loudness", -20)
+    command("speak", out / "nano", "--text-file", book, *outputs, *options, "--min-frames", 5, "--max-frames", 5)
+    assert (out / "book.srt").read_text(encoding="utf-8").count(" --> ") == 3
 
 
 def tokenizer_json_model(fixtures: Path, out: Path) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..artifacts.errors import VerificationError
-from .shared import AsJson, BundlePath, Device, Normalize, normalizer, note, print_json, print_table
+from .shared import AsJson, BundlePath, Device, Normalize, normalizer, note, print_json, print_table, transcript_text
 
 if TYPE_CHECKING:
     from ..aot.evaluation.results import Evaluation
@@ -51,7 +51,7 @@ def evaluate(
         bundle,
         texts,
         voice=voice,
-        transcript=transcript,
+        transcript=transcript and transcript_text(transcript),
         baseline=baseline,
         asr=asr,
         language=language,

@@ -9,8 +9,8 @@ import typer
 
 from ..runtime.settings.kinds import MaskedValues, PromptFields, TokenValues, Values
 from ..runtime.settings.reading import merged_rules, rules_of
-from ..runtime.settings.rules import Clips, Control, Ids, Normalizer, Opaque, PerCodebook, Rule, SecondPrompt
-from .shared import NORMALIZE_METAVAR, normalizer, numbers
+from ..runtime.settings.rules import Clips, Control, Ids, Normalizer, Opaque, PerCodebook, Rule, SecondPrompt, Text
+from .shared import NORMALIZE_METAVAR, normalizer, numbers, transcript_text
 
 Command = Callable[..., None]
 _MODELS = {PromptFields: "Local and v1.5", MaskedValues: "OmniVoice", TokenValues: "Text models"}
@@ -89,6 +89,8 @@ def _value(name: str, rule: Rule, parsed: object) -> object:
             return clips
         case Normalizer(), str(text):
             return normalizer(text)
+        case Text(), str(text) if name == "transcript":
+            return transcript_text(text)
         case SecondPrompt(), _:
             return {"instruction": parsed}
     return parsed

@@ -10,6 +10,7 @@ import typer
 
 from ..artifacts.errors import Error, UnknownError
 from ..runtime.settings.rules import NORMALIZERS
+from ..runtime.text.files import read_text_file
 from .process import write_output
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
 Slots = Annotated[int | None, typer.Option(help="Requests under way at once. Default: the largest bucket.")]
 LowMemory = Annotated[bool, typer.Option("--low-memory", help="OmniVoice: hold only weights between requests.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_LONGEST_TRANSCRIPT = 2**20  # bytes
 NORMALIZE_METAVAR = "auto|none|MODULE:FUNCTION"
 Normalize = Annotated[
     str, typer.Option(metavar=NORMALIZE_METAVAR, help="auto reads markdown, numbers and dates as a person would.")
@@ -85,6 +87,13 @@ def normalizer(text: str) -> str | Callable[[str], str]:
     if not callable(function):
         raise Error(f"{wanted}, and {text} is no function.")
     return function
+
+
+def transcript_text(argument: str) -> str:
+    """Parse --transcript, which is the words or a .txt or .lab file of them."""
+    if argument.lower().endswith((".txt", ".lab")):
+        return read_text_file(argument, _LONGEST_TRANSCRIPT).strip()
+    return argument
 
 
 def with_normalizer(model: "Model", settings: dict[str, Any]) -> dict[str, Any]:

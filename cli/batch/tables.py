@@ -129,11 +129,11 @@ def _with_header(source: Path, names: list[str], rows: list[Row]) -> Iterator[tu
 
 
 def _id_and_text(cells: list[str], delimiter: str) -> Record | Error:
-    """LJSpeech's third cell is the second with its numbers spelt out, and is the one that was read aloud."""
+    """Of two cells after the id, the text is the longer: the other is a speaker, or LJSpeech's text with digits."""
     texts = [cell for cell in cells[1:] if cell]
     if not texts or len(texts) > (2 if delimiter in "|\t" else 1):
         return Error(f"It must be an id and a text, with {delimiter!r} between them. For more columns, add a header.")
-    return {"id": _value("id", cells[0]), "text": texts[-1]}
+    return {"id": _value("id", cells[0]), "text": max(reversed(texts), key=len)}
 
 
 def _value(name: str, cell: str) -> object:

@@ -39,6 +39,7 @@ class Job(ABC, Generic[R_co]):
     candidate: int = 0
     first_chunk: int = 0  # where it is part of a longer text, so that each chunk has draws of its own
     runs: list[R_co] = field(default_factory=list)
+    sound_runs: int = field(default=0, init=False)  # the first so many have ended well, and need no second look
 
     @property
     def texts(self) -> list[str]:
@@ -47,9 +48,14 @@ class Job(ABC, Generic[R_co]):
     @property
     def finish_reason(self) -> str | None:
         """None until the end."""
-        reasons = [run.finish_reason for run in self.runs]
-        ended = len(reasons) == len(self.prompts) and None not in reasons
-        return overall_reason(reasons) if ended or "error" in reasons else None
+        runs = self.runs
+        sound = self.sound_runs
+        while sound < len(runs) and runs[sound].finish_reason not in (None, "error"):
+            sound += 1
+        self.sound_runs = sound
+        if sound == len(self.prompts):
+            return overall_reason(run.finish_reason for run in runs)
+        return "error" if any(run.finish_reason == "error" for run in runs[sound:]) else None
 
     @property
     def may_start(self) -> bool:

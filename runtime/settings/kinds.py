@@ -20,7 +20,12 @@ _Seed = Annotated[int | None, Count("Makes the draws repeatable. Default: a new 
 _Candidates = Annotated[int, Count("Make this many candidates.", 1, 1024, http=False)]  # a response holds one
 _Voice = Annotated[object, Clips("A sound file or saved voice; one a speaker.", text_only=True)]
 _Transcript = Annotated[
-    str | None, Text("What the clip says. MOSS continues it; OmniVoice needs it.", text_only=True, http="ref_text")
+    str | None,
+    Text(
+        "What the clip says. MOSS continues it; OmniVoice needs it.",
+        text_only=True,
+        http="ref_text",
+    ),
 ]
 _Normalize = Annotated[
     object, Normalizer("auto, the default, reads markdown, numbers and dates as a person would.", text_only=True)

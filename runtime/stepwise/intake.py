@@ -27,7 +27,7 @@ from ..text.chunks import MOST_LEADING, Chunk
 from ..text.languages import language_code
 from ..text.normalizer import Needs
 from ..text.reading import read_text
-from ..text.scripts import after_transcript
+from ..text.scripts import after_transcript, one_line
 from ..text.sentences import Passage, whole_sentences
 from ..text.tokenizer import open_tokenizer
 from ..voice import Encode, resolve_voices
@@ -149,7 +149,9 @@ class Intake:
             voice.check(self._plan.codec, used, settings.rule.code_ids - 1)
         codes = [voice.codes[:, :used].cpu() for voice in voices]
         transcript = voices[0].transcript if voices else None
-        return Script("", codes, None, fields) if transcript is None else Script(transcript, (), codes[0], fields)
+        if transcript is None:
+            return Script("", codes, None, fields)
+        return Script(one_line(transcript), (), codes[0], fields)
 
     def _chunks(
         self, builder: SpeechPrompts, text: str, base: Script, settings: Settings, given: Mapping[str, object]

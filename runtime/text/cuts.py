@@ -38,10 +38,11 @@ def inside_numbers(text: str) -> set[int]:
     return _inside(_NUMBER, text)
 
 
-def best_cut(text: str, most: int) -> int:
+def best_cut(text: str, most: int, *, whole_words: bool = True) -> int:
     """Where a part of `most` characters is best ended: at a clause, a word or a cluster.
 
-    It looks no more than OVERRUN beyond, and divides no number or tag that ends within that.
+    It looks no more than OVERRUN beyond, and divides no number or tag that ends within that. With `whole_words`, it
+    goes that far to keep a single word whole.
     """
     text = text[: most + OVERRUN]
     barred = inside_numbers(text) | _inside(TAG, text)
@@ -53,7 +54,7 @@ def best_cut(text: str, most: int) -> int:
     in_a_word = not _UNSPACED.search(text, max(0, most - 1), most + 1)
     if places and is_speakable(text[: places[-1]]) and (in_a_word or 2 * places[-1] > most):
         return places[-1]
-    for space in _SPACE.finditer(text, most) if in_a_word else ():
+    for space in _SPACE.finditer(text, most) if in_a_word and whole_words else ():
         if (
             space.end() not in barred
             and space.start() < most + OVERRUN
@@ -75,6 +76,8 @@ def cuts_to_fit(text: str, count: Count, budget: int) -> Iterator[int]:
             break
         window = text[start : start + guess + OVERRUN]
         cut = best_cut(window, guess)
+        if cut > guess and count(window[:cut]) > budget + OVERRUN:  # its characters take many tokens each
+            cut = best_cut(window, guess, whole_words=False)
         if len(text) - start - cut < OVERRUN and is_speakable(text[start + cut :]):
             cut = _without_orphan(text[start:], cut, count, budget)
         start += cut

@@ -15,10 +15,11 @@ _ENGLISH = re.compile(
     r"\b(?:the|and|of|to|is|was|were|it|that|you|for|with|are|have|has|this|at|from|by|be|she|we|they|will|not)\b"
 )
 _FOREIGN = re.compile(
-    r"\b(?:de|la|le|les|el|los|las|un|una|une|uno|que|qui|est|sont|et|il|elle|je|nous|vous|du|des|au|ans|pour|avec|dans"
-    r"|es|en|por|para|con|del|tengo|tiene|hay|años|der|das|und|ist|sind|ich|wir|sie|ein|eine|nicht|mit|von|zu|habe"
-    r"|kostet|uhr|di|che|sono|anni|gli|um|uma|não|são|em|tem|het|een|niet|och|att|är|og|ikke|jest|się|nie|bir|ve|yang"
-    r"|dan|ini|và|là|có)\b|[ãõñßąęłşğươđ¿¡]|\b[jlcd]['’](?=[aeiouéh])"
+    r"\b(?:(?:de|del|di|du|la|von)(?! [A-Z])|le|les"
+    r"|el|los|las|un|una|une|uno|que|qui|est|sont|et|il|elle|je|nous|vous|des|au|ans|pour|avec|dans"
+    r"|es|en|por|para|con|tengo|tiene|hay|años|der|das|und|ist|sind|ich|wir|sie|ein|eine|nicht|mit|zu|habe"
+    r"|kostet|uhr|che|sono|anni|gli|um|uma|não|são|em|tem|het|een|niet|och|att|är|og|ikke|jest|się|nie|bir|ve|yang"
+    r"|dan|ini|và|là|có)\b|[ßąęłşğươđ¿¡]|\b[jlcd]['’](?=[aeiouéh])"
 )
 
 
@@ -61,7 +62,7 @@ def guess_language(text: str) -> str | None:
         mostly_latin = latin > 3 * sum(not character.isascii() and character.isalpha() for character in text)
         if not (english and mostly_latin):
             return by_script
-    foreign = len(_FOREIGN.findall(text[:1].lower() + text[1:]))  # with a capital it may be a name: Los Angeles
+    foreign = len(_FOREIGN.findall(text[:1].lower() + text[1:]))  # names do not count: Los Angeles, Rio de Janeiro
     if english == foreign == 0:
         return None
     return "en" if english >= foreign else "und"

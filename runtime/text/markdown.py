@@ -25,11 +25,14 @@ _ADDRESS = re.compile(r"\w[.:/]/*\w|^[#/.]")
 _BLANK_LINE = re.compile(r"\n[ \t]*\n(?=\S)")
 _FENCE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)
 _CHECKBOX_OR_FOOTNOTE = re.compile(r"\A\[[ xX]\] |\[\^\w{1,20}\]:?")
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
+_TIMES = re.compile(r"(?<=\d)\*(?=\d)")  # or 2*3*4 would be 234, with the 3 in italics
 _SECTION = 20_000  # characters parsed at a time, since their tokens take many times their memory
 
 
 def plain_blocks(text: str) -> Iterator[Passage]:
     """Its headings, paragraphs, list items, rows of tables and lines of code. A link is its text."""
+    text = _TIMES.sub("×", _TERMINAL_COLOUR.sub("", text))
     if not _MARKUP.search(text):
         yield Passage(text, Boundary.PARAGRAPH)
         return

@@ -11,7 +11,7 @@ import regex
 from .cuts import CLOSERS
 from .english import ADDRESS, spell_address, spell_english
 from .languages import guess_language
-from .scripts import is_speakable, language_by_script, unwrapped
+from .scripts import UNSPACED, is_speakable, unwrapped
 from .tags import TAG
 
 _EMOJI = regex.compile(
@@ -26,7 +26,8 @@ _BAR = re.compile(r"\|[-:| ]*")
 _SPACE_BEFORE_MARK = re.compile(r" (?=[,.!?;:](?: |\Z))")
 _SPARE_COMMA = re.compile(r"\A[, ]+|(?<=[,.!?])(?: ?,)+|,(?= ?[.!?])")
 _UNMARKED_END = regex.compile(rf"(?r)(?<=[\p{{L}}\p{{N}}\p{{M}}%°])[,，、]?([{regex.escape(CLOSERS)}]*)\Z")
-_FINAL_MARKS = {"zh": "。", "ja": "。", "hi": "।", "hy": "։", "und": ""}
+_ENDS_UNSPACED = re.compile(rf"[{UNSPACED}]\Z")
+_FINAL_MARKS = {"zh": "。", "ja": "。", "hi": "।", "hy": "։"}
 _CLAUSE_WITH_DIGITS = re.compile(r"[^，。！？；、“”\"\\{}]{1,100}(?:(?<=\d)\d{1,30})?")
 # For a model that lacks these characters. A quotation mark becomes nothing, and any other symbol a space.
 _PLAINER = {
@@ -50,12 +51,13 @@ class Normalizer:
 
     def __init__(self, needs: Needs, language: str | None, text: str) -> None:
         self._needs = needs
-        self._given = language
         self._usual = language or guess_language(text[:2000]) or "en"
+        if self._usual == "und" and not language and not needs.knows("7"):  # a wrong guess would leave it mute
+            self._usual = "en"
 
     def sentence(self, written: str, *, ends: bool) -> str:
         """If it `ends` there, it gets the final mark that it may lack."""
-        text = unicodedata.normalize("NFC", _INVISIBLE.sub("", unwrapped(written)))
+        text = unicodedata.normalize("NFC", " ".join(_INVISIBLE.sub("", unwrapped(written)).split()))
         language = self._language_of(TAG.sub(" ", text))
         parts = []
         start = 0
@@ -66,16 +68,17 @@ class Normalizer:
         text = _SPARE_COMMA.sub("", _SPACE_BEFORE_MARK.sub("", " ".join("".join(parts).split())))
         ends_in_tag = start and not is_speakable(parts[-1])
         if ends and not ends_in_tag:
-            text = _UNMARKED_END.sub(rf"\1{_FINAL_MARKS.get(language, '.')}", text, count=1)
+            mark = _FINAL_MARKS.get(language, "" if _ENDS_UNSPACED.search(text) else ".")  # Thai has none
+            text = _UNMARKED_END.sub(rf"\1{mark}", text, count=1)
         return text
 
     def _language_of(self, text: str) -> str:
-        """Japanese may have a sentence of Chinese characters alone, and any language one in another script."""
+        """A sentence has the text's language unless its script says otherwise. Japanese may have Han alone."""
         guessed = guess_language(text)
         if guessed is None or (guessed == "zh" and self._usual == "ja"):
             return self._usual
-        same_script = (language_by_script(text) is None) == (self._usual not in _FINAL_MARKS)
-        return self._given if self._given and same_script else guessed
+        in_latin = guessed in ("en", "und")
+        return self._usual if in_latin and self._usual not in ("zh", "ja") else guessed
 
     def _words(self, text: str, language: str) -> str:
         text = _BAR.sub(", ", _STRAY_MARKUP.sub("", _EMOJI.sub(" ", text)))

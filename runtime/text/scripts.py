@@ -65,3 +65,8 @@ def after_transcript(transcript: str, text: str) -> str:
     if len(seam) < 2 or _NO_SPACE_NEEDED.search(seam):
         return transcript + text
     return f"{transcript} {text}"
+
+
+def one_line(transcript: str) -> str:
+    """A transcript without what a file adds to it: a byte-order mark, and line breaks."""
+    return unwrapped(transcript.replace("\ufeff", "").strip(LINE_BREAKS))

@@ -55,6 +55,20 @@ def test_a_corpus_quotes_nothing(tmp_path):
     assert [item["prompt"] for _, item in found] == ['"Go on', 'and stop"', '"Why?" he said.']
 
 
+def test_a_speakers_cell_is_not_the_text(tmp_path):
+    found = read(tmp_path / "train.txt", "a1|Hello there.|0\nb2|ann|Hello there.\n")
+    assert [item["prompt"] for _, item in found] == ["Hello there."] * 2
+
+
+def test_a_transcript_may_be_a_file_however_it_is_saved(run, tmp_path):
+    def codes(transcript):
+        voice = ("--voice", NANO / "reference.wav", "--transcript", transcript)
+        return run("generate", BUNDLE, "Hi.", *voice, "--temperature", 0, "--min-frames", 8, "--max-frames", 8).out
+
+    (tmp_path / "clip.TXT").write_text("The ships\nsail.\n\n", encoding="utf-16", newline="\r\n")
+    assert codes("clip.TXT") == codes("The ships sail.") != codes("clip")
+
+
 def test_columns_are_settings(tmp_path, capsys):
     text = "id,text,Seed,top-p,mono,voice,transcript,speaker\n007,12,7.0,0.5,TRUE,a.wav,1984,Ann\n"
     wanted = {

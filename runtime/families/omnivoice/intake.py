@@ -24,7 +24,7 @@ from ...text.chunks import Chunk
 from ...text.languages import language_code
 from ...text.normalizer import Needs
 from ...text.reading import Reading, read_text
-from ...text.scripts import is_speakable, unwrapped
+from ...text.scripts import is_speakable, one_line, unwrapped
 from ...text.sentences import Passage
 from ...text.tokenizer import open_tokenizer
 from ...voice import Encode, Voice, check_codes, resolve_voices
@@ -131,7 +131,8 @@ class OmniVoiceIntake:
                 )
             if voice.transcript is None or not is_speakable(check_text("The transcript", voice.transcript)):
                 raise Error("OmniVoice clones a voice from a clip and the words that it says. Give the transcript too.")
-            return Script(*style, replace(voice, codes=voice.codes.cpu(), transcript=with_end_mark(voice.transcript)))
+            transcript = with_end_mark(one_line(voice.transcript))
+            return Script(*style, replace(voice, codes=voice.codes.cpu(), transcript=transcript))
         return Script(*style, None)
 
     def _text_job(self, reading: Reading, script: Script, settings: MaskedSettings, by_sentence: bool) -> OmniVoiceJob:

@@ -98,6 +98,10 @@ def test_a_forced_cut_divides_no_cluster(unit):
         assert not any(chunk.endswith("เ") for chunk in chunks)
 
 
+def test_characters_of_many_tokens_are_cut_to_the_budget():
+    assert max(map(count, texts_of("\ufdfa" * 200, 75, count))) <= 75
+
+
 def test_a_forced_cut_divides_no_tag():
     for budget in range(5, 30):
         assert sum("[pause 1.5s]" in chunk for chunk in texts_of("we wait here [pause 1.5s] and go on", budget)) == 1

@@ -62,7 +62,10 @@ def test_the_trained_voice_gets_the_words_that_a_person_would_write(letters_only
         ("Why not?", "Why not?"),
         ("我有3.5元，2024年3月15日，50%", "我有三点五元，二零二四年三月十五日，百分之五十。"),
         ("# 第1章\n\n价格是**20**元", "第一章。\n\n价格是二十元。"),
-        ("Il a 25 ans", "Il a 25 ans"),
+        ("Il a 25 ans", "Il a 25 ans."),
+        ("Tour de France 2020", "Tour de France twenty twenty."),
+        ("\x1b[32mDr.\xa0Lee\x1b[0m has 2*3*4", "Doctor Lee has two times three times four."),
+        ("วันนี้อากาศดี", "วันนี้อากาศดี"),
         ("Ему 25 лет", "Ему 25 лет."),
         ("We saw 2 men in Los Angeles", "We saw two men in Los Angeles."),
     ],
@@ -176,10 +179,12 @@ def test_python_calls_normalise_only_when_asked_and_segments_keep_the_written_wo
         model.speak("🎉 **", normalize="auto")
 
 
-def test_a_transcript_and_its_text_are_one_space_apart():
-    clip = {"voice": NANO / "reference.wav"}
-    bare, spaced = (job_of(stored_nano(), "We hear.", clip | {"transcript": words}) for words in ("Ships.", "Ships. "))
-    assert torch.equal(bare.prompts[0][0], spaced.prompts[0][0])
+@pytest.mark.parametrize("transcript", ["The ships sail. ", "\ufeffThe ships\r\nsail.\r\n"])
+def test_a_transcript_and_its_text_are_one_space_apart(transcript):
+    def rows(words):
+        return job_of(stored_nano(), "We hear.", {"voice": NANO / "reference.wav", "transcript": words}).prompts[0][0]
+
+    assert torch.equal(rows("The ships sail."), rows(transcript))
 
 
 @pytest.fixture(scope="module", params=[LOCAL, V15], ids=["local", "v1.5"])
