@@ -97,11 +97,12 @@ def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
 
 
 def _no_wider_than(old: Plan, new: Plan) -> Plan:
-    """A bundle's program may lack a dimension that is for GPUs only. It takes the same weights."""
+    """A bundle's program may lack a dimension that is for GPUs only, or have a smaller one, for the same weights."""
     kept = {
         name: old.programs[name]
         for name, theirs in new.programs.items()
-        if name in old.programs and old.programs[name].without_results() == theirs.narrowed().without_results()
+        if name in old.programs
+        and old.programs[name].narrowed().without_results() == theirs.narrowed().without_results()
     }
     return msgspec.structs.replace(new, programs=new.programs | kept)
 

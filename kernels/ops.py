@@ -70,7 +70,7 @@ def for_inductor(device_type: str) -> Callable[[], Ops]:
 
 
 def cuda_ops() -> Ops:
-    from .attention import causal_triton, gated_triton, memory_triton, packed_triton, rows_triton
+    from .attention import gated_triton, memory_triton, packed_triton, rows_triton
     from .linear import matmul_half_triton, matmul_invariant_triton, matmul_packed_triton, matvec_triton
     from .recurrent import delta_rows_triton, delta_triton
     from .sampling import sampler_triton
@@ -82,9 +82,9 @@ def cuda_ops() -> Ops:
         matmul_rows=partial(matmul_half_triton.half_or, matvec),
         matmul_packed=matmul_packed_triton.matmul,
         attend=attend,
-        attend_one=causal_triton.attend_one,
+        attend_one=rows_triton.attend_step,
         attend_rows=rows_triton.attend_rows,
-        attend_ring=rows_triton.attend_ring,
+        attend_ring=rows_triton.attend_rows,
         attend_packed=packed_triton.attend_packed,
         sample=sampler_triton.sample,
         stored=cpu.stored,

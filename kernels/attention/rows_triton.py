@@ -1,10 +1,14 @@
 """`causal.attend` for some new rows of each sequence, as two Triton kernels: a codec's windows, and prefill.
 
 The first writes every sequence's keys and values, so sequences may be consecutive parts of one slot's stream. In the
-second, such parts share a tile of queries, and so one pass over the cache. Tiles of the cache begin at fixed
-positions, and one that a query cannot see changes none of its bits, so a row's result does not depend on the other
-rows. Half-precision caches are multiplied as they are, and float32 ones as in the invariant matmul.
+second, such parts share a tile of queries, as do the heads of a group, and so one pass over the cache. Tiles of the
+cache begin at fixed positions, and one that a query cannot see changes none of its bits, so a row's result does not
+depend on the other rows.
+
+Half-precision caches are multiplied as they are, and float32 ones as in the invariant matmul.
 """
+
+from typing import Any
 
 import torch
 import triton
@@ -13,9 +17,10 @@ from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
-from .causal_triton import head_factors
+from .causal_triton import attend_one, head_factors
 
 _NEIGHBOURS = tl.constexpr(64)  # sequences among which the parts of a stream are looked for
+_GROUPED_FROM = 256  # groups of heads in a batch
 
 
 @triton.jit
@@ -138,7 +143,8 @@ def _rows_attend_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     sequence = tl.program_id(0)
-    head = tl.program_id(2)
+    group = tl.program_id(2)
+    SHARED: tl.constexpr = HEADS // GROUPS  # queries of a row
     length = tl.cast(rows, tl.int32)
     entries = tl.cast(capacity, tl.int32)
     slot = tl.load(slots_ptr + sequence, cache_modifier=".cg")
@@ -149,31 +155,32 @@ def _rows_attend_kernel(
         rate = tl.maximum(tl.load(clock_ptr).to(tl.int32), 1)  # a compiler tries its kernels on zeros
         window = tl.load(clock_ptr + 1).to(tl.int32)
     start, stop = _stream_bounds(slots_ptr, positions_ptr, sequences, length // rate, slot, position)
-    sharing = tl.maximum(BLOCK_Q // length, 1)  # sequences a tile, of which the first one's program does the work
+    sharing = tl.maximum(BLOCK_Q // (length * SHARED), 1)  # sequences a tile: the first one's program does the work
     wait_for_previous(OVERLAP)
 
     if (sequence - start) % sharing == 0:
         first = tl.program_id(1) * BLOCK_Q
-        count = tl.minimum(tl.minimum(stop - sequence, sharing) * length - first, BLOCK_Q)
-        base = position * rate + first
-        own = tl.arange(0, BLOCK_Q)[:, None]
+        last = tl.minimum(tl.minimum(stop - sequence, sharing) * length * SHARED, first + BLOCK_Q) - 1
+        own = first + tl.arange(0, BLOCK_Q)[:, None]
+        at = position * rate + own // SHARED
         dims = tl.arange(0, BLOCK_D)[None, :]
-        offsets = ((sequence * length + first + own) * HEADS + head) * SIZE + dims
-        inside = (own < count) & (dims < SIZE)
+        offsets = ((sequence * length + own // SHARED) * HEADS + group * SHARED + own % SHARED) * SIZE + dims
+        inside = (own <= last) & (dims < SIZE)
         q = tl.load(queries_ptr + offsets, mask=inside, other=0.0)
-        cache = (slot * GROUPS + head // (HEADS // GROUPS)) * capacity * SIZE
-        oldest = tl.maximum(0, base - window + 1)
+        cache = (slot * GROUPS + group) * capacity * SIZE
+        oldest = tl.maximum(0, position * rate + first // SHARED - window + 1)
+        end = position * rate + last // SHARED + 1
 
         best = tl.full((BLOCK_Q, 1), -1e30, tl.float32)  # finite, since a query may see nothing of a tile
         mass = tl.zeros((BLOCK_Q, 1), tl.float32)
         mixed = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
-        for tile in range(oldest // BLOCK_T * BLOCK_T, base + count, BLOCK_T):
+        for tile in range(oldest // BLOCK_T * BLOCK_T, end, BLOCK_T):
             held = tile + tl.arange(0, BLOCK_T)
             places = (held % entries if RING else held)[:, None] * SIZE + dims
-            written = ((held >= oldest) & (held < base + count))[:, None] & (dims < SIZE)
+            written = ((held >= oldest) & (held < end))[:, None] & (dims < SIZE)
             keys = tl.load(keys_ptr + cache + places, mask=written, other=0.0)
             values = tl.load(values_ptr + cache + places, mask=written, other=0.0)
-            age = base + own - held[None, :]
+            age = at - held[None, :]
             scores = tl.dot(q, tl.trans(keys), input_precision="tf32x3")
             scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
             new_best = tl.maximum(best, tl.max(scores, axis=1, keep_dims=True))
@@ -185,10 +192,10 @@ def _rows_attend_kernel(
         tl.store(out_ptr + offsets, (mixed / mass).to(out_ptr.dtype.element_ty), mask=inside)
 
 
-def tiling(dtype: torch.dtype, size: int) -> tuple[int, int]:
+def tiling(dtype: torch.dtype, size: int, *, step: bool) -> tuple[int, int]:
     """Queries and cache entries a tile. The entries of keys and values take 32 KB at most."""
     entries = max(16, min(64, 2**14 // (size * dtype.itemsize)))
-    return 16 if dtype == torch.float32 else 64, entries
+    return 16 if step or dtype == torch.float32 else 64, entries
 
 
 @triton_op("framekiln::attend_rows", mutates_args=("keys", "values"))
@@ -203,6 +210,7 @@ def _attend_rows(
     k_norm: Tensor | None,
     eps: float,
     clock: Tensor | None,
+    step: bool,
 ) -> Tensor:
     count = qkv.shape[0]
     sequences = slots.shape[0]
@@ -210,9 +218,9 @@ def _attend_rows(
     heads = qkv.shape[1] // size - 2 * groups
     rows = count // sequences
     block_d = max(16, triton.next_power_of_2(size))
-    block_q, block_t = tiling(keys.dtype, block_d)
+    block_q, block_t = tiling(keys.dtype, block_d, step=step)
     queries = keys.new_empty((count, heads * size))
-    out = torch.empty_like(queries)
+    out = torch.empty_like(queries, dtype=torch.float32 if step else keys.dtype)
     # An absent tensor's place is taken by one that the kernels then never read.
     places = (keys, values, slots, positions, positions if clock is None else clock)
     optional = (qkv if tensor is None else tensor for tensor in (frequencies, q_norm, k_norm))
@@ -233,7 +241,7 @@ def _attend_rows(
         BLOCK_G=triton.next_power_of_2(groups),
         **shape,
     )
-    wrap_triton(_rows_attend_kernel)[(sequences, (rows + block_q - 1) // block_q, heads)](
+    wrap_triton(_rows_attend_kernel)[(sequences, (rows * (heads // groups) + block_q - 1) // block_q, groups)](
         queries,
         *places,
         out,
@@ -249,11 +257,32 @@ def _attend_rows(
     return out
 
 
-def attend_rows(*arguments: Tensor | float | None, span: int) -> Tensor:
-    """The result has the caches' dtype. The kernel reads each sequence's length on the device, and ignores `span`."""
-    return _attend_rows(*arguments, None)
+def attend_rows(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    frequencies: Tensor | None,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    eps: float = 0.0,
+    *,
+    span: int = 0,
+    clock: Tensor | None = None,
+    step: bool = False,
+) -> Tensor:
+    """`causal.attend`, or with a `clock` `causal.attend_ring`. Unless it is a `step`, the result has the caches' dtype.
+
+    The kernel reads each sequence's length on the device, so it has no use for `span`.
+    """
+    return _attend_rows(qkv, keys, values, slots, positions, frequencies, q_norm, k_norm, eps, clock, step)
 
 
-def attend_ring(*arguments: Tensor | float | None, clock: Tensor) -> Tensor:
-    """`causal.attend_ring`. The result has the rings' dtype."""
-    return _attend_rows(*arguments, clock)
+def attend_step(qkv: Tensor, keys: Tensor, *rest: Any, span: int) -> Tensor:
+    """For one new row a sequence. In a large batch, it pays to read a group's cache once for all its heads."""
+    _, groups, capacity, size = keys.shape
+    grouped = qkv.shape[1] > 3 * groups * size and keys.dtype != torch.float32
+    if grouped and capacity > 64 and qkv.shape[0] * groups >= _GROUPED_FROM:
+        return attend_rows(qkv, keys, *rest, step=True)
+    return attend_one(qkv, keys, *rest, span=span)

@@ -1,11 +1,12 @@
 """`matvec.matvec` for any number of rows in half precision, batch-invariant: a row's bits do not depend on the others.
 
 The input rounds to the model's dtype, and sums are float32. One kernel holds three sizes of tile and picks among them
-by the number of rows. Each has the weights as the tensor cores' first factor, 64 rows at a time, and goes through K in
-order, so all give the same sums. An activation's result, which only the next product reads, stays rounded.
+by the number of rows. Each goes through K in order on the tensor cores, so all give the same sums. An activation's
+result, which only the next product reads, stays rounded.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,8 +20,39 @@ from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_t
 from .matvec_batch_triton import rounded_input
 from .operands import Operands
 
-_PROGRAMS = 264  # each takes tile after tile, so that the grid need not follow the rows
-_AHEAD = 2**23  # bytes of the weight that are fetched before the previous kernel ends
+_CORES = tl.constexpr(132)  # an H100's multiprocessors
+_AHEAD = 5 * 2**20  # bytes of a weight that is fetched whole before the previous kernel ends
+_LARGE = 2**23  # elements of a weight
+
+
+@triton.jit
+def _half_sums(
+    first_ptr: tl.tensor,
+    second_ptr: tl.tensor,
+    firsts: tl.tensor,
+    seconds: tl.tensor,
+    first_rows: tl.tensor,
+    second_rows: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Some rows of one matrix times some of another. One of the two may be int8."""
+    total = tl.zeros((firsts.shape[0], seconds.shape[0]), tl.float32)
+    for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
+        at = start + tl.arange(0, BLOCK_K)
+        in_first = firsts[:, None] < first_rows
+        in_second = seconds[None, :] < second_rows
+        if K % BLOCK_K:
+            in_first = in_first & (at[None, :] < K)
+            in_second = in_second & (at[:, None] < K)
+        first = tl.load(first_ptr + firsts[:, None] * K + at[None, :], mask=in_first, other=0)
+        second = tl.load(second_ptr + seconds[None, :] * K + at[:, None], mask=in_second, other=0)
+        if first.dtype == tl.int8:
+            total = tl.dot(first.to(second.dtype), second, total)
+        else:
+            total = tl.dot(first, second.to(first.dtype), total)
+    return total
 
 
 @triton.jit
@@ -41,33 +73,40 @@ def _half_tiles(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    STAGES: tl.constexpr,
+    MEMORY: tl.constexpr,
 ) -> None:
+    FACTORS: tl.constexpr = 2 if ACTIVATION == SWIGLU else 1
+    OUTPUTS: tl.constexpr = BLOCK_N // FACTORS
+    STAGES: tl.constexpr = MEMORY // (2 * BLOCK_K * (BLOCK_M + BLOCK_N))
     across = tl.cdiv(count, BLOCK_M)  # neighbouring programs share a tile of the weight while it is in L2
-    for tile in range(tl.program_id(0), across * tl.cdiv(N, BLOCK_N), tl.num_programs(0)):
-        rows = tile % across * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
-        outputs = tile // across * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-        sources = tl.minimum(outputs, N - 1)
-        total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        up_total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-        for start in tl.range(0, K, BLOCK_K, num_stages=STAGES):
-            at = start + tl.arange(0, BLOCK_K)
-            x = tl.load(x_ptr + rows * K + at[:, None], mask=(rows < count) & (at[:, None] < K), other=0.0)
-            weights = tl.load(weight_ptr + sources * K + at[None, :], mask=at[None, :] < K, other=0)
-            total = tl.dot(weights.to(x.dtype), x, total)
-            if ACTIVATION == SWIGLU:
-                weights = tl.load(weight_ptr + (N + sources) * K + at[None, :], mask=at[None, :] < K, other=0)
-                up_total = tl.dot(weights.to(x.dtype), x, up_total)
-
-        scale, bias = output_terms(scale_ptr, bias_ptr, sources, SCALE, BIAS)
-        y = activate(affine(total, scale, bias), ACTIVATION)
+    for tile in range(tl.program_id(0), across * tl.cdiv(N, OUTPUTS), tl.num_programs(0)):
+        rows = tile % across * BLOCK_M + tl.arange(0, BLOCK_M)
+        lanes = tl.arange(0, BLOCK_N)  # a gate and its up projection lie side by side, and so in one thread
+        sources = tl.minimum(tile // across * OUTPUTS + lanes // FACTORS, N - 1) + lanes % FACTORS * N
+        if BLOCK_M < 64:  # Hopper's quickest products take 64 rows of their first factor
+            y = tl.trans(_half_sums(weight_ptr, x_ptr, sources, rows, FACTORS * N, count, K, BLOCK_K, STAGES))
+        else:
+            y = _half_sums(x_ptr, weight_ptr, rows, sources, count, FACTORS * N, K, BLOCK_K, STAGES)
+        if SCALE or BIAS:
+            scale, bias = output_terms(scale_ptr, bias_ptr, sources[None, :], SCALE, BIAS)
+            y = affine(y, scale, bias)
         if ACTIVATION == SWIGLU:
-            scale, bias = output_terms(scale_ptr, bias_ptr, N + sources, SCALE, BIAS)
-            y *= affine(up_total, scale, bias)
-        inside = (rows < count) & (outputs < N)
+            gate, up = tl.split(tl.reshape(y, (BLOCK_M, OUTPUTS, 2)))
+            result = activate(gate, ACTIVATION) * up
+        else:
+            result = activate(y, ACTIVATION)
+        outputs = tile // across * OUTPUTS + tl.arange(0, OUTPUTS)
+        offsets = rows[:, None] * N + outputs[None, :]
+        inside = (rows[:, None] < count) & (outputs[None, :] < N)
         if RESIDUAL:
-            y += tl.load(residual_ptr + rows * N + outputs, mask=inside)
-        tl.store(out_ptr + rows * N + outputs, y.to(out_ptr.dtype.element_ty), mask=inside)
+            result += tl.load(residual_ptr + offsets, mask=inside)
+        tl.store(out_ptr + offsets, result.to(out_ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _half_cost(count: tl.tensor, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+    """What the busiest multiprocessor loads for each column of K, which is what its time goes on."""
+    return tl.cdiv(tl.cdiv(count, BLOCK_M) * ((WIDTH + BLOCK_N - 1) // BLOCK_N), _CORES) * (BLOCK_M + BLOCK_N)
 
 
 @overlapping
@@ -80,8 +119,6 @@ def _half_kernel(
     residual_ptr: tl.tensor,
     out_ptr: tl.tensor,
     m: tl.tensor,
-    few: tl.tensor,
-    many: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     BIAS: tl.constexpr,
@@ -90,38 +127,58 @@ def _half_kernel(
     ACTIVATION: tl.constexpr,
     OVERLAP: tl.constexpr,
     LINES: tl.constexpr,
+    MEMORY: tl.constexpr,
+    SMALL_M: tl.constexpr,
+    MIDDLE_N: tl.constexpr,
+    MIDDLE_K: tl.constexpr,
+    LARGE_M: tl.constexpr,
 ) -> None:
-    """Up to `few` rows take the smallest tile, and more than `many` the largest. None takes over 96 KB of memory."""
-    FACTORS: tl.constexpr = 2 if ACTIVATION == SWIGLU else 1
+    WIDTH: tl.constexpr = 2 * N if ACTIVATION == SWIGLU else N
     if OVERLAP and LINES > 0:
-        for first in range(tl.program_id(0) * 8, FACTORS * N, tl.num_programs(0) * 8):
-            prefetch(weight_ptr, tl.minimum(first + tl.arange(0, 8), FACTORS * N - 1), 0, K, LINES)
-    wait_for_previous(OVERLAP)
+        for first in range(tl.program_id(0) * 8, WIDTH, tl.num_programs(0) * 8):
+            prefetch(weight_ptr, tl.minimum(first + tl.arange(0, 8), WIDTH - 1), 0, K, LINES)
     count = tl.cast(m, tl.int32)
+    small = _half_cost(count, WIDTH, SMALL_M, 64)
+    middle = _half_cost(count, WIDTH, 64, MIDDLE_N)
+    large = _half_cost(count, WIDTH, LARGE_M, 128)
+    wait_for_previous(OVERLAP)
     # fmt: off
-    if count <= few:
+    if small < tl.minimum(middle, large):
         _half_tiles(
             x_ptr, weight_ptr, bias_ptr, scale_ptr, residual_ptr, out_ptr, count, N, K, BIAS, SCALE, RESIDUAL,
-            ACTIVATION, 16, 64, 128 // FACTORS, 3 + FACTORS,
+            ACTIVATION, SMALL_M, 64, 128, MEMORY,
         )
-    elif count <= many:
+    elif middle <= large:
         _half_tiles(
             x_ptr, weight_ptr, bias_ptr, scale_ptr, residual_ptr, out_ptr, count, N, K, BIAS, SCALE, RESIDUAL,
-            ACTIVATION, 64, 64, 64, 8 - 2 * FACTORS,
+            ACTIVATION, 64, MIDDLE_N, MIDDLE_K, MEMORY,
         )
     else:
         _half_tiles(
             x_ptr, weight_ptr, bias_ptr, scale_ptr, residual_ptr, out_ptr, count, N, K, BIAS, SCALE, RESIDUAL,
-            ACTIVATION, 128, 128 // FACTORS, 64, 3,
+            ACTIVATION, LARGE_M, 128, 64, MEMORY,
         )
     # fmt: on
 
 
-def thresholds(n: int, *, gated: bool) -> tuple[int, int]:
-    """The most rows for the small tile and for the middle one: a larger tile pays once it fills an H100."""
-    narrow = triton.cdiv(n, 64)
-    wide = narrow if gated else triton.cdiv(n, 128)
-    return 16 * max(1, 132 // narrow), max(64, 128 * (96 // wide))
+class Tiling(NamedTuple):
+    """The tiles are `small_rows` by 64 outputs, 64 by `middle_outputs`, and `large_rows` by 128."""
+
+    programs: int  # each takes tile after tile, so that the grid need not follow the rows
+    warps: int
+    memory: int  # shared, in bytes, which decides how deep a tile's pipeline is
+    small_rows: int
+    middle_outputs: int
+    middle_depth: int
+    large_rows: int
+
+
+def tiling(elements: int, device: torch.device) -> Tiling:
+    """Among the best of a sweep on an H100. Small programs start sooner, and leave room for other kernels."""
+    memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 2**18
+    if elements > _LARGE and memory >= 192 * 2**10:
+        return Tiling(132, 8, 192 * 2**10, 64, 128, 128, 128)
+    return Tiling(264, 4, min(memory, 96 * 2**10), 16, 64, 64, 64)
 
 
 def _launch(operands: Operands) -> Tensor:
@@ -130,14 +187,15 @@ def _launch(operands: Operands) -> Tensor:
     rows, k = x.shape
     n = operands.width
     out = x.new_empty((rows, n), dtype=torch.float32 if activation == "none" else x.dtype)
-    lines = min(_AHEAD // len(weight.values), k * weight.values.element_size()) // 128
-    wrap_triton(_half_kernel)[(_PROGRAMS,)](
+    tile = tiling(weight.values.numel(), x.device)
+    size = k * weight.values.element_size()
+    ahead = size * weight.values.shape[0] <= _AHEAD
+    wrap_triton(_half_kernel)[(tile.programs,)](
         x,
         weight.values,
         *(weight.values if term is None else term for term in (bias, weight.scale, residual)),  # absent ones go unread
         out,
         rows,
-        *thresholds(n, gated=operands.gated),
         N=n,
         K=k,
         BIAS=bias is not None,
@@ -145,8 +203,13 @@ def _launch(operands: Operands) -> Tensor:
         RESIDUAL=residual is not None,
         ACTIVATION=activation_code(activation),
         OVERLAP=overlaps(x),
-        LINES=lines and triton.next_power_of_2(lines),
-        num_warps=4,
+        LINES=triton.next_power_of_2(triton.cdiv(size, 128)) if ahead else 0,
+        MEMORY=tile.memory,
+        SMALL_M=tile.small_rows,
+        MIDDLE_N=tile.middle_outputs,
+        MIDDLE_K=tile.middle_depth,
+        LARGE_M=tile.large_rows,
+        num_warps=tile.warps,
     )
     return out
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from ...artifacts.manifest import Call, Dimension, StateSpec
@@ -16,6 +17,7 @@ SEQUENCES = {"sequences": Dimension(typical=16, most=64, gpu_only=True)}  # each
 PLACES = dict.fromkeys(("slots", "positions"), ids("sequences"))
 LONGEST_RING = 2**15
 WIDEST = 2**14
+_MOST_FRAMES = 256  # of a call, if the codec has no convolutions, which take fewer
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,9 @@ def window_blocks(
     capacity = window.length - 1 + window.max_chunk * window.tokens
     ring = floats("slots", window.heads, "capacity", size)
     state = StateSpec("float32", ("slots", window.heads, capacity, size), "ring", window.tokens)
-    sizes = TOKENS | SEQUENCES | SLOTS | {"capacity": Dimension(1200, LONGEST_RING)}
+    most = max(SEQUENCES["sequences"].most, min(_MOST_FRAMES, TOKENS["count"].most // window.tokens))
+    sequences = {"sequences": structs.replace(SEQUENCES["sequences"], most=most)}
+    sizes = TOKENS | sequences | SLOTS | {"capacity": Dimension(1200, LONGEST_RING)}
     block = WindowBlock("gelu", eps)
     calls = []
     for index, layer in enumerate(layers):

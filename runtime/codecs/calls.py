@@ -103,6 +103,6 @@ def tabulate(
     if drawn is not None:
         own = uploaded[:, 3 : 3 + drawn.shape[1]]
         # A codebook that the request leaves out has an id beyond the codes, and here it has the first such.
-        found = drawn[uploaded[:, 0]].clamp_(max=spec.codebook_size)
+        found = drawn[uploaded[:, 0]].clamp_(0, spec.codebook_size)
         own.copy_(torch.where(uploaded[:, :1] == _ON_HOST, own, found) if (table[:, 0] == _ON_HOST).any() else found)
     return uploaded[:, 1:]

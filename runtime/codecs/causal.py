@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...artifacts.manifest import Codec
 from ..execution.executor import Executor, Routine
-from ..execution.graphs import Graphs
+from ..execution.graphs import Graphs, buckets
 from ..execution.state import State
 from ..execution.transfers import download
 from .calls import Portion, mixed_calls, single_calls, tabulate
@@ -19,7 +19,7 @@ from .causal_encoder import CausalEncoder
 from .protocol import Span, Waveforms
 from .short_rings import short_rings
 
-_SIZE_STEP = 8  # between the sizes of mixed calls, beyond one stream's chunk
+_SIZE_STEP = 8  # frames, at least, between the sizes of mixed calls
 
 
 class CausalCodec:
@@ -41,7 +41,7 @@ class CausalCodec:
         self.background = executor.device.type == "cuda"
         chunks = [1 << power for power in range(spec.max_chunk.bit_length())]
         self._most = min(room, state.slots * spec.max_chunk) if self.mixes else spec.max_chunk
-        sizes = sorted({*chunks, *range(self._most, spec.max_chunk, -_SIZE_STEP)}, reverse=True)
+        sizes = sorted({*chunks, *buckets(self._most, _SIZE_STEP, 4)}, reverse=True)
         # A row for each frame: its slot, its position and its codes.
         table = torch.zeros((sizes[0], 2 + spec.codebooks), dtype=torch.int64, device=executor.device)
         self._tables = {size: table[:size] for size in sizes}

@@ -11,6 +11,8 @@ from ..execution.executor import Executor
 from ..execution.state import State
 from .calls import halving_chunks
 
+_LONGEST = 64  # frames a call: the rings grow with it, and streams wait for a call to end
+
 
 class CausalEncoder:
     """It loads its weights as it is made, and has one state, for one clip at a time."""
@@ -63,7 +65,7 @@ class CausalEncoder:
 def _longest_chunk(executor: Executor, spec: Codec) -> int:
     """As many frames as a mixed call takes, if the rings can be made that long. A GPU's call costs much the same."""
     plan = executor.plan
-    more = executor.most_sequences("codec.encode") - spec.max_chunk
+    more = min(executor.most_sequences("codec.encode"), _LONGEST) - spec.max_chunk
     for call in plan.routines["codec.encode"]:
         for key, name in call.state.items():
             ring = plan.state[name]

@@ -1,4 +1,4 @@
-"""Copies between the host and a device that wait for none of the device's work."""
+"""Copies between the host and a device, and timing, that wait for none of the device's work."""
 
 from collections.abc import Callable
 
@@ -25,3 +25,21 @@ def download(tensor: Tensor) -> Callable[[], np.ndarray]:
         return host.numpy()
 
     return wait
+
+
+class Stopwatch:
+    """Times a GPU's work on the current stream, which the host's clock would confuse with the host's own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._marks = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
+        if self._marks:
+            self._marks[0].record()
+
+    def stop(self) -> None:
+        if self._marks:
+            self._marks[1].record()
+
+    @property
+    def seconds(self) -> float | None:
+        """Once the work is done. None on a CPU."""
+        return self._marks[0].elapsed_time(self._marks[1]) / 1e3 if self._marks else None

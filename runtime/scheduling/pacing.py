@@ -7,19 +7,21 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable
+from typing import Generic
 
-from .protocols import Run
+from .protocols import Loop, R, Run
 from .requests import ScheduledRequest
 
 POLL = 8  # the most steps between looks at the device's output
-_FEWEST_STEPS = 2  # of a round that streams share
-_ROUND = 0.02  # seconds that such a round's steps should take, which is what a new request waits for
+_ROUND = 0.02  # seconds that the steps of a round should take if streams share it, which a new request waits for
+_ROUND_FRAMES = 320  # that such a round should make at most, since the host's work on them holds up new requests too
+_FIRST_PIECE = 2  # steps at least, among other streams: it must last until the next round's piece
 _DRY = 0.25  # seconds of lead below which a stream goes before a new request
 _HUNGRY = 1.5  # and below which it goes before the rest
-_SPARE_ROUNDS = 10  # of lead, that a piece is not kept back into
+_SPARE_ROUNDS = 4  # of lead that a piece is not kept back into, among other streams,
+_SPARE = 0.1  # and these seconds more
 _SPENT = 0.25  # the share of the rest that making the next piece may take
 _LONGEST_PIECE = 16  # steps
-_TICK = 1e-6  # a coarse clock may see no time pass
 _MEMORY = 1.0  # seconds over which the load is judged
 _HEADROOM = 1.15  # how much faster than they play the hungry must be fed, for there to be room for another
 _MOST_UNDELIVERED = 24  # streams with a new piece that the event loop has yet to take
@@ -28,12 +30,12 @@ _DELIVERY = 0.25  # seconds after which such a piece waits for its client, and n
 Request = ScheduledRequest[Run]
 
 
-class Pacing:
+class Pacing(Generic[R]):
     """Any thread may read `overloaded`. The rest is called under the model's lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, loop: Loop[R]) -> None:
         self.now = time.monotonic()  # as the round began
-        self._step_seconds = _ROUND / _FEWEST_STEPS
+        self._loop = loop
         self._round_seconds = 0.0
         self._strained = 0.0  # this and the next two fade: the seconds in which some listener was hungry,
         self._played = 0.0  # the audio that the hungry played,
@@ -49,7 +51,12 @@ class Pacing:
     @property
     def shared_steps(self) -> int:
         """The steps of a round that several streams share."""
-        return min(max(round(_ROUND / self._step_seconds), _FEWEST_STEPS), POLL)
+        return min(max(int(_ROUND / self._loop.step_seconds), 1), POLL)
+
+    @property
+    def shared_seats(self) -> int:
+        """The most streams in such a round."""
+        return _ROUND_FRAMES // self.shared_steps
 
     def begin_round(self) -> None:
         self.now = time.monotonic()
@@ -73,10 +80,6 @@ class Pacing:
         self._fed = 0.0
         self._undelivered.clear()
 
-    def stepped(self, steps: int, started: float) -> None:
-        seconds = max(time.monotonic() - started, _TICK) / steps
-        self._step_seconds += (seconds - self._step_seconds) / 4
-
     def publish(self, request: Request) -> None:
         """Pass a request's new pieces on to its reader."""
         hungry = request.streamed and (request.dry_at or 0.0) < self.now + _HUNGRY
@@ -87,22 +90,22 @@ class Pacing:
             self._forget_delivered()
             self._undelivered.append((self.now + _DELIVERY, request))
 
-    def deadline(self, request: Request, length: int) -> float:
-        """When a request whose run has this length should next step. Those with time to spare have none."""
+    def deadline(self, request: Request, run: Run) -> float:
+        """When a request's run should next step. Those with time to spare have none."""
         if not request.streamed:
             return math.inf
         if request.dry_at is None:
-            return self.now + _DRY if length < POLL else math.inf
+            return self.now + _DRY if run.length < POLL else math.inf
         return request.dry_at if request.dry_at < self.now + _HUNGRY else math.inf
 
     def piece_steps(self, request: Request, *, alone: bool) -> int:
         """How long its next piece should be: as long as its lead allows, since each piece has a cost."""
         if not request.streamed:
             return _LONGEST_PIECE
-        if request.dry_at is None:  # among others, the first must last through a few rounds
-            return 1 if alone else self.shared_steps
-        spare = 0.0 if alone else _SPARE_ROUNDS * self._round_seconds
-        affordable = _SPENT * (request.dry_at - time.monotonic() - spare) / self._step_seconds
+        if request.dry_at is None:
+            return 1 if alone else _FIRST_PIECE
+        spare = 0.0 if alone else _SPARE + _SPARE_ROUNDS * self._round_seconds
+        affordable = _SPENT * (request.dry_at - time.monotonic() - spare) / self._loop.step_seconds
         return min(max(1, int(affordable)), _LONGEST_PIECE)
 
     def readers_are_behind(self) -> bool:

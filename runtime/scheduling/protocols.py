@@ -26,6 +26,8 @@ class Run(Protocol):
 class DrawingRun(Run, Protocol):
     """A run whose frames can go to a codec from where they were drawn."""
 
+    in_flight: int  # steps that have been launched and not collected
+
     def on_device(self, start: int, count: int) -> Drawn:
         """Its codes from frame `start` on, valid for as long as it has its slots."""
 
@@ -43,6 +45,7 @@ class Loop(Protocol[R]):
 
     incremental: bool  # whether a run gives output as it steps, and not all at its end
     most_prefilling: int = 0  # runs that may wait for their prefill while anything streams; 0 if there is no prefill
+    step_seconds: float = 0.01  # that a GPU has lately taken for a step
 
     def check_width(self, slots: int) -> None:
         """Refuse a run that takes more slots than can step together."""

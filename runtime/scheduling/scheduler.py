@@ -67,14 +67,17 @@ class Scheduler(Generic[R]):
         self._loop = loop
         self._slots = slots
         self._codec = codec
+        self._shares_codec = codec is not None and codec.mixes
+        self._codec_in_background = codec is not None and codec.background
         self._on_idle = on_idle
         self._arriving: deque[ScheduledRequest[R]] = deque()
         self._cancelled: deque[ScheduledRequest[R]] = deque()
         self._dropped: deque[object] = deque()  # gets an entry when a request's owner is collected
         self._open: dict[ScheduledRequest[R], None] = {}  # in order of arrival
+        self._unseated: dict[ScheduledRequest[R], None] = {}  # those of them that may have a chunk left to start
         self._seats: list[Seat[R]] = []  # in the order of their turns, unless a deadline says otherwise
         self._decoding: _Decoding[R] | None = None
-        self._pacing = Pacing()
+        self._pacing = Pacing(loop)
         self._failure: BaseException | None = None  # of a round whose requests have not all been told
 
     @property
@@ -156,6 +159,7 @@ class Scheduler(Generic[R]):
         cancelled = len(self._cancelled)  # these have all arrived
         while self._arriving:
             self._open[self._arriving[0]] = None
+            self._unseated[self._arriving[0]] = None
             self._arriving.popleft()
         for _ in range(cancelled):
             self._end(self._cancelled[0], "cancelled")
@@ -198,9 +202,9 @@ class Scheduler(Generic[R]):
 
     def _next_in_line(self) -> ScheduledRequest[R] | None:
         """First come, first served, but a long text takes further slots only when no other request wants one."""
-        seated = {seat.request for seat in self._seats}
+        seated = {seat.request for seat in self._seats} if self._unseated else ()
         further = None
-        for request in self._open:
+        for request in self._unseated:
             if not request.job.may_start or request.backpressured:
                 continue
             if request not in seated:
@@ -235,6 +239,8 @@ class Scheduler(Generic[R]):
             self.metrics.admitted += 1
             self.metrics.queue_seconds += time.monotonic() - request.submitted_at
         job.runs.append(run)
+        if len(job.runs) == len(job.prompts):
+            del self._unseated[request]
         self.metrics.refills += len(run.slots)
 
     def _prefill(self) -> bool:
@@ -254,28 +260,31 @@ class Scheduler(Generic[R]):
     def _batch(self, ready: list[Seat[R]]) -> list[Seat[R]]:
         """As many as can step together, the earliest deadlines first. Streams with none wait for slow readers."""
         if self._loop.incremental:
-            deadlines = {seat: self._pacing.deadline(seat.request, seat.run.length) for seat in ready}
+            deadlines = {seat: self._pacing.deadline(seat.request, seat.run) for seat in ready}
             ready = sorted(ready, key=deadlines.__getitem__)
             if self._pacing.readers_are_behind():
                 ready = [seat for seat in ready if deadlines[seat] < math.inf or not seat.request.streamed]
+            if self._shares_codec:
+                waiting = set([seat for seat in ready if seat.request.streamed][self._pacing.shared_seats :])
+                ready = [seat for seat in ready if seat not in waiting]
         seats = {seat.run: seat for seat in ready}
         return [seats[run] for run in self._loop.batch(list(seats))] if seats else []
 
     def _advance(self, batch: list[Seat[R]]) -> None:
         """The last batch's audio is delivered while this one steps, and this one's is made while the next does."""
-        started = time.monotonic()
         steps = self._steps(batch)
+        all_new = all(seat.request.streamed and seat.request.dry_at is None for seat in batch)
         for seat in batch:
             seat.state = SeatState.LAUNCHED
         collect = self.metrics.timed("steps", partial(self._loop.launch, [seat.run for seat in batch], steps))
         self._deliver()
+        early = self._decode(batch) if all_new and self._codec_in_background else None  # straight behind the steps
         self.metrics.timed("steps", collect)
-        self._pacing.stepped(steps, started)
-        all_new = all(seat.request.streamed and not seat.request.gave_pieces for seat in batch)
+        if early is not None:
+            self._receive(early)
         self._decoding = self._decode(batch)
         self._requeue(batch)
-        in_background = self._codec is not None and self._codec.background and any(self._decoding.counts)
-        if all_new or not in_background:  # the next steps would only slow their first audio down
+        if all_new or not (self._codec_in_background and any(self._decoding.counts)):
             self._deliver()
 
     def _steps(self, batch: list[Seat[R]]) -> int:
@@ -283,7 +292,7 @@ class Scheduler(Generic[R]):
         streams = [seat for seat in batch if seat.request.streamed]
         if self._prefilling():
             return 1
-        if streams and len(batch) > 1 and self._codec is not None and self._codec.mixes:
+        if streams and len(batch) > 1 and self._shares_codec:
             return self._pacing.shared_steps
         self._aim(streams)
         return min([POLL, *(seat.request.sink.steps_due(seat.chunk) or POLL for seat in streams)])
@@ -304,20 +313,24 @@ class Scheduler(Generic[R]):
             waveforms = self.metrics.timed("codec", partial(self._codec.launch, spans))
         return _Decoding(seats, [len(own) for own in wanted], waveforms)
 
-    def _deliver(self) -> None:
-        """Wait for the last batch's audio, pass its pieces on, and end the requests that are complete."""
-        if self._decoding is None:
-            return
-        seats, counts, wait = self._decoding
+    def _receive(self, decoding: _Decoding[R]) -> None:
+        """Wait for a batch's audio, and give it to the sinks."""
+        seats, counts, wait = decoding
         waveforms = iter(self.metrics.timed("codec", wait) if any(counts) else ())
-        started = time.perf_counter()
         for seat, count in zip(seats, counts, strict=True):
             if count:
                 seat.request.sink.receive(seat.chunk, list(islice(waveforms, count)))
-        requests = dict.fromkeys(seat.request for seat in seats if not seat.request.done)
+
+    def _deliver(self) -> None:
+        """Pass the last batch's pieces on, and end the requests that are complete."""
+        if self._decoding is None:
+            return
+        self._receive(self._decoding)
+        started = time.perf_counter()
+        requests = dict.fromkeys(seat.request for seat in self._decoding.seats if not seat.request.done)
         for request in requests:
             self._pacing.publish(request)
-        if any(counts):
+        if any(self._decoding.counts):
             self.metrics.add_time("finishing", started)
         for request in requests:
             reason = request.job.finish_reason
@@ -345,6 +358,7 @@ class Scheduler(Generic[R]):
             self.metrics.finished[reason] += 1
             request.finish_reason = reason
         request.wake_reader()
+        self._unseated.pop(request, None)
         self._open.pop(request, None)
         if self.idle:
             self._decoding = None

@@ -83,8 +83,8 @@ class AudioSink(Sink):
             return spans
         slot = run.slots[0]
         lead = 0 if self._prefix is None else len(self._prefix)
-        while decoded.frames < run.length:
-            left = run.length - decoded.frames
+        while decoded.frames < run.length + run.in_flight:
+            left = run.length + run.in_flight - decoded.frames
             size = self._piece_size(decoded.frames)
             if left < size and not run.finish_reason:
                 break
@@ -101,6 +101,11 @@ class AudioSink(Sink):
         if decoded.priming:
             waveforms = waveforms[1:]
             decoded.priming = False
+        unsaid = decoded.frames - self._job.runs[chunk].length
+        if unsaid > 0:  # these were in flight, and the run stopped before them
+            kept = waveforms[-1].shape[1] - unsaid * self._spec.hop
+            waveforms = [*waveforms[:-1], waveforms[-1][:, :kept].contiguous()]
+            decoded.frames -= unsaid
         if self._mono:
             waveforms = [torch.from_numpy(waveform.numpy().mean(0, keepdims=True)) for waveform in waveforms]
         decoded.waveforms += waveforms
@@ -115,11 +120,12 @@ class AudioSink(Sink):
         while self._playing < len(job.runs):
             decoded = self._decoded[self._playing]
             waveforms += decoded.waveforms
-            self._played += decoded.waveforms
+            chunk = job.chunks[self._playing]
+            timed = len(chunk.shares) > 1  # of one sentence only the length counts, and its samples need not be held
+            self._played += [waveform if timed else waveform.to("meta") for waveform in decoded.waveforms]
             decoded.waveforms = []
             if not job.runs[self._playing].finish_reason:
                 break
-            chunk = job.chunks[self._playing]
             self._playing += 1
             if not waveforms:  # it stopped just after a piece
                 waveforms.append(self._silence(0))

@@ -14,7 +14,7 @@ from ..codecs.protocol import Drawn
 from ..execution.executor import Executor
 from ..execution.graphs import Graphs
 from ..execution.state import State, too_many_slots
-from ..execution.transfers import download
+from ..execution.transfers import Stopwatch, download
 from ..execution.variants import Variants
 from .prefill import Part, Prefill
 from .slots import Request, Slots
@@ -31,18 +31,23 @@ class Run:
     finish_reason: str | None = None
     prefilled: dict[int, int] = field(default_factory=dict)  # by slot, the prompt rows that are in it so far
     codes: Drawn | None = None  # where its steps' codes go, once it has started
+    in_flight: int = 0  # steps that have been launched and not collected
 
     @cached_property
     def slot_of_prompt(self) -> dict[bytes, int]:
         return {rows.numpy().tobytes(): slot for slot, rows in zip(self.slots, self.request.branches, strict=True)}
 
-    @property
+    @cached_property
     def prompt_rows(self) -> int:
         return len(self.request.rows)
 
-    @property
-    def position(self) -> int:
-        return len(self.request.rows) - 1 + len(self.drawn)
+    @cached_property
+    def most_steps(self) -> int:
+        return len(self.request.draws)
+
+    @cached_property
+    def longest_prompt(self) -> int:
+        return max(map(len, self.request.branches))
 
     @property
     def length(self) -> int:
@@ -51,7 +56,7 @@ class Run:
 
     @property
     def remaining(self) -> int:
-        return len(self.request.draws) - len(self.drawn)
+        return self.most_steps - len(self.drawn)
 
     def on_device(self, start: int, count: int) -> Drawn:
         assert self.codes is not None
@@ -59,6 +64,7 @@ class Run:
 
     def collect(self, steps: list[list[int]], *, may_end: bool = True) -> None:
         """Take some steps' draws. Unless they `may_end` it, none is a stop or a failure."""
+        self.in_flight = 0
         for codes in steps if may_end else ():
             if NOT_FINITE in codes:
                 self.finish_reason = "error"
@@ -80,6 +86,7 @@ class Burst(NamedTuple):
     steps: int
     trace: Trace  # of the last, valid until the next launch
     drawn: Callable[[], np.ndarray]  # waits for the draws [batch, steps, channels]
+    stopwatch: Stopwatch
 
 
 class Engine:
@@ -158,7 +165,7 @@ class Engine:
         for slot, rows in zip(run.slots, run.request.branches, strict=True):
             self.slots.fill(slot, run.request, rows)
         first = run.slots[0] * self.decoder.context + run.prompt_rows - 1
-        run.codes = Drawn(self.slots.codes, range(first, first + len(run.request.draws)))
+        run.codes = Drawn(self.slots.codes, range(first, first + run.most_steps))
         return run
 
     def advance(self, runs: Sequence[Run], steps: int) -> Trace:
@@ -192,7 +199,8 @@ class Engine:
             return
         drawn = burst.drawn()
         stop_ids = frozenset().union(*{run.request.stop_ids for run in burst.runs})
-        eventful = (np.isin(drawn[:, :, 0], list(stop_ids)) | (drawn == NOT_FINITE).any(2)).any(1).tolist()
+        stopping = (drawn[:, :, :1] == list(stop_ids)).any((1, 2))
+        eventful = (stopping | (drawn == NOT_FINITE).any((1, 2))).tolist()
         steps = drawn.tolist()
         row = 0
         for run in burst.runs:
@@ -206,10 +214,14 @@ class Engine:
         return self._steps[min(size for size, _ in self._steps if size >= rows), variant]
 
     def _replay(self, step: Step, runs: Sequence[Run], steps: int) -> Burst:
-        reach = max(len(rows) + len(run.drawn) for run in runs for rows in run.request.branches)
+        reach = max(run.longest_prompt + len(run.drawn) for run in runs)
         self.launched += steps * len(step.batch)
         depth = max(run.request.depth for run in runs)
         replay = self._replays[step, min(captured for captured in self._depths if captured >= depth)]
+        for run in runs:
+            run.in_flight = steps
+        stopwatch = Stopwatch(self._device)
         for taken in range(steps):
             trace = replay() if self._graphed else step(reach + taken, depth)
-        return Burst(runs, steps, trace, download(self.slots.latest(step.batch, steps)))
+        stopwatch.stop()
+        return Burst(runs, steps, trace, download(self.slots.latest(step.batch, steps)), stopwatch)

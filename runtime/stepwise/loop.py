@@ -74,6 +74,9 @@ class StepwiseLoop(Loop[Run]):
 
     def _collect(self, burst: Burst, drawn_before: list[int]) -> None:
         self.engine.collect(burst)
+        seconds = burst.stopwatch.seconds
+        if seconds:
+            self.step_seconds += (seconds / burst.steps - self.step_seconds) / 4
         for run, before in zip(burst.runs, drawn_before, strict=True):
             end = self._repetition.end(run.drawn, max(before, run.request.min_steps))
             if end:

@@ -11,10 +11,13 @@ from framekiln.kernels.linear import matvec
 from framekiln.kernels.linear.operands import Operands, Weight, quantise
 
 pytest.importorskip("triton")
+import triton.language as tl
+
 from framekiln.kernels.attention import rows_triton
 from framekiln.kernels.linear import matmul_half_triton, matmul_invariant_triton, matvec_batch_triton
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BFLOAT16 = {"atol": 2**-5, "rtol": 2**-5}  # the definition rounds a gate, its up projection and their product
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
 
@@ -25,7 +28,6 @@ def seeded_and_interpreted(monkeypatch):
         for module in (matmul_invariant_triton, matmul_half_triton, matvec_batch_triton, rows_triton):
             monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
         monkeypatch.setattr(matmul_invariant_triton, "_PROGRAMS", 3)
-        monkeypatch.setattr(matmul_half_triton, "_PROGRAMS", 3)
         monkeypatch.setattr(matmul_invariant_triton, "_FEW", 4096)
 
 
@@ -74,8 +76,13 @@ def test_a_row_is_exact_and_the_same_among_any_number_of_others():
         (40, 96, "rms", True, "swiglu", True),
     ],
 )
-def test_half_precision_matmul_gives_the_same_bits_from_each_tile(monkeypatch, n, k, norm, rest, activation, int8):
-    rows = 133
+@pytest.mark.parametrize("elements", [0, 2**30], ids=["small programs", "large programs"])
+def test_half_precision_matmul(monkeypatch, n, k, norm, rest, activation, int8, elements):
+    tile = matmul_half_triton.tiling(elements, torch.device(DEVICE))
+    monkeypatch.setattr(matmul_half_triton, "tiling", lambda *_: tile._replace(programs=3))
+    if DEVICE == "cpu":  # so that these few rows reach each size of tile
+        monkeypatch.setattr(matmul_half_triton, "_CORES", tl.constexpr(2))
+    rows = 128
     stored = 2 * n if activation == "swiglu" else n
     values = random(stored, k) / k**0.5
     weight = quantise(values, torch.float16) if int8 else Weight(values.half())
@@ -83,13 +90,20 @@ def test_half_precision_matmul_gives_the_same_bits_from_each_tile(monkeypatch, n
     residual = random(rows, n) if rest and activation == "none" else None
     operands = Operands(random(rows, k), weight, random(stored) if rest else None, *norms, residual, 1e-5, activation)
     wanted = matvec.matvec(operands, product=lambda x, w, _: (x.half().double() @ w.double().T).float())
-    found = []
-    for thresholds in ((rows, rows), (0, rows), (0, 0)):
-        monkeypatch.setattr(matmul_half_triton, "thresholds", lambda *_, chosen=thresholds, **__: chosen)
-        found.append(matmul_half_triton.matmul(operands).float())
-        torch.testing.assert_close(found[-1], wanted, atol=2e-3, rtol=2e-3)
-    if DEVICE == "cuda":
-        assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+    for count in (3, 50, rows):
+        some = operands._replace(x=operands.x[:count], residual=None if residual is None else residual[:count])
+        torch.testing.assert_close(matmul_half_triton.matmul(some).float(), wanted[:count], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k", "activation"), [(768, 3072, "gelu"), (6144, 2048, "swiglu")])
+def test_a_half_precision_row_is_the_same_among_any_number_of_others(n, k, activation):
+    x = random(2048, k).bfloat16()
+    weight = Weight((random(n, k) / k**0.5).bfloat16())
+    whole = matmul_half_triton.matmul(Operands(x, weight, activation=activation))
+    torch.testing.assert_close(whole.float(), matvec.matvec(Operands(x, weight, activation=activation)), **BFLOAT16)
+    for rows in (2, 16, 40, 100, 130, 300, 1000):
+        assert torch.equal(matmul_half_triton.matmul(Operands(x[-rows:], weight, activation=activation)), whole[-rows:])
 
 
 def poisoned_caches(places, groups, capacity, size, dtype):
@@ -127,7 +141,7 @@ def test_attention_over_rings(heads, size, rate, frames, window, places, dtype):
     clock = torch.tensor([rate, window], device=DEVICE)
 
     wanted = causal.attend_ring(qkv, *copies, *rest, clock=clock)
-    assert_within(rows_triton.attend_ring(qkv, *caches, *rest, clock=clock).float(), wanted, BOUNDS[dtype])
+    assert_within(rows_triton.attend_rows(qkv, *caches, *rest, clock=clock).float(), wanted, BOUNDS[dtype])
     torch.testing.assert_close(caches, copies, atol=BOUNDS[dtype], rtol=0, equal_nan=True)
 
 
@@ -138,6 +152,7 @@ def test_attention_over_rings(heads, size, rate, frames, window, places, dtype):
         (4, 2, 16, 70, True, True, [(1, 30)]),
         (3, 3, 12, 1, False, False, [(2, 0)]),
         (2, 1, 32, 16, True, True, [(0, 48), *((1, at) for at in range(0, 96, 16)), (1, 80)]),
+        (6, 2, 16, 16, True, False, [(1, 0), (1, 16), (1, 32)]),
     ],
 )
 def test_attention_of_packed_prompts(heads, groups, size, rows, rope, norm, places, dtype):
@@ -152,6 +167,18 @@ def test_attention_of_packed_prompts(heads, groups, size, rows, rope, norm, plac
     wanted = causal.attend(qkv, *copies, *rest, span=128)
     assert_within(rows_triton.attend_rows(qkv, *caches, *rest, span=128).float(), wanted, BOUNDS[dtype])
     torch.testing.assert_close(caches, copies, atol=BOUNDS[dtype], rtol=0, equal_nan=True)
+
+
+def test_a_large_batch_steps_with_each_group_of_heads_together(monkeypatch):
+    monkeypatch.setattr(rows_triton, "_GROUPED_FROM", 1)
+    places = [(2, 70), (0, 0), (1, 127), (1, 127)]
+    slots, positions = torch.tensor(places, device=DEVICE).T.contiguous()
+    caches = poisoned_caches(places, 2, 128, 16, torch.float16)
+    copies = [cache.clone() for cache in caches]
+    qkv = random(3, 10 * 16)[[0, 1, 2, 2]]
+    rest = (slots.clone(), positions.clone(), random(8).abs() / 10)
+    wanted = causal.attend(qkv, *copies, *rest, span=128)
+    assert_within(rows_triton.attend_step(qkv, *caches, *rest, span=128), wanted, BOUNDS[torch.float16])
 
 
 @pytest.mark.gpu
@@ -169,7 +196,7 @@ def test_a_frames_attention_is_the_same_among_any_others(dtype):
             positions = torch.arange(start, start + count, device=DEVICE)
             rest = (torch.ones_like(positions), positions, frequencies, None, None, 0.0)
             own = qkv[start * rate : (start + count) * rate]
-            parts.append(rows_triton.attend_ring(own, *caches, *rest, clock=clock))
+            parts.append(rows_triton.attend_rows(own, *caches, *rest, clock=clock))
         return torch.cat(parts)
 
     assert torch.equal(in_calls_of(1), in_calls_of(16)) and torch.equal(in_calls_of(1), in_calls_of(3))

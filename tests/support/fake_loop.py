@@ -29,6 +29,8 @@ class FakeRun:
     slots: list
     prefilled: int = 0
     length: int = 0
+    in_flight: int = 0
+    stops_at: int | None = None
     finish_reason: str | None = None
 
 
@@ -92,11 +94,17 @@ class FakeLoop(Loop):
         assert len(slots) == len(set(slots))
         steps = min(steps, *(run.steps - run.length for run in runs))
         self.log.append(f"{''.join(run.name for run in runs)} x{steps}")
+        for run in runs:
+            run.in_flight = steps
 
         def collect():
             for run in runs:
+                run.in_flight = 0
                 run.length += steps
-                if run.length == run.steps:
+                if run.stops_at is not None and run.length > run.stops_at:
+                    run.length = run.stops_at
+                    run.finish_reason = "stop"
+                elif run.length == run.steps:
                     run.finish_reason = "length"
 
         return collect

@@ -8,8 +8,10 @@ import torch
 from support.fake_loop import ROWS, FakeJob, FakeModel, FakeRun
 
 from framekiln.runtime.scheduling import pacing, requests, scheduler
+from framekiln.runtime.scheduling.driver import Driver
 from framekiln.runtime.scheduling.handle import Handle
 from framekiln.runtime.scheduling.requests import ScheduledRequest
+from framekiln.runtime.scheduling.scheduler import Scheduler
 from framekiln.runtime.scheduling.sinks import AudioSink
 from framekiln.runtime.text.chunks import Boundary, Chunk
 
@@ -55,7 +57,9 @@ class Streaming(FakeModel):
     def __init__(self, clock, step, slots, capacity):
         super().__init__(slots, capacity)
         self.codec = FakeCodec(self.loop.log)
-        self.scheduler._codec = self.codec
+        self.scheduler = Scheduler(self.loop, slots, self.metrics, self.codec)
+        self.driver = Driver(self.scheduler, self)
+        self.loop.step_seconds = step
         launch = self.loop.launch
 
         def timed(runs, steps):
@@ -105,10 +109,8 @@ def test_pieces_stay_short_where_a_step_is_nearly_as_long_as_its_frame(clock):
 
 def test_audio_is_delivered_while_the_next_steps_run_but_the_first_at_once(clock):
     model = Streaming(clock, 0.003, 2, 2)
-    model.stream("w", 40).result()  # which tells it how long a step takes
-    model.loop.log.clear()
-    list(model.stream("s", 9))
-    assert model.loop.log == ["s x1", "decode", "deliver", "s x4", "decode", "s x4", "deliver", "decode", "deliver"]
+    list(model.stream("s", 10))
+    assert model.loop.log == ["s x1", "decode", "deliver", "s x6", "decode", "s x3", "deliver", "decode", "deliver"]
 
 
 def test_a_stream_about_to_run_dry_goes_first_and_then_a_new_one(clock):
@@ -174,7 +176,7 @@ def test_streams_with_time_to_spare_wait_for_an_event_loop_that_is_behind(clock,
 
 def test_a_failure_reaches_a_stream_whose_audio_was_still_in_the_codec(clock, monkeypatch):
     model = Streaming(clock, 0.003, 2, 2)
-    short = model.stream("s", 3)
+    short = model.stream("s", 20)
     long = model.stream("l", 50)
     while len(model.scheduler.free_slots) != 1:
         model.driver.round()
@@ -184,3 +186,13 @@ def test_a_failure_reaches_a_stream_whose_audio_was_still_in_the_codec(clock, mo
         model.driver.round()
     assert short.failure is long.failure is not None
     assert model.scheduler.idle
+
+
+@pytest.mark.parametrize("stops_at", [0, 1, 5, 30])
+def test_frames_that_were_decoded_before_their_stop_was_known_are_not_heard(clock, monkeypatch, stops_at):
+    monkeypatch.setattr(FakeJob, "next_run", lambda job, slots: FakeRun(job.name, 99, 0, slots, stops_at=stops_at))
+    model = Streaming(clock, 0.003, 2, 2)
+    for handle in [model.stream(name, 99) for name in "ab"]:
+        pieces = list(handle)
+        assert torch.cat([piece.waveform for piece in pieces], dim=1).tolist() == [list(range(stops_at))]
+        assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["stop"]
