@@ -32,6 +32,8 @@ def exclusive(output: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         raise Error(f"Another run is writing {output}. Wait for it to end, or choose another output.") from None
+    except NotImplementedError:  # this file system has no locks
+        pass
     except OSError as error:
         raise Error(f"Cannot write {output}: {error.strerror}. Check the path and the free space.") from error
     try:
