@@ -79,10 +79,12 @@ class Assembly:
         device: torch.device,
         programs: Mapping[str, Runner],
         weight: Callable[[str], Tensor] | None = None,
+        *,
+        narrow: bool = False,
     ) -> tuple[Executor, list[Check]]:
         """Replay the golden results on a build. If the draft has none, the eager model records them first."""
         self._report(f"Checking the {' and '.join(build.backends)} programs against the eager ones, on {device}")
-        compiled = compiled_executor(bundle, build, device, programs, weight)
+        compiled = compiled_executor(bundle, build, device, programs, weight, narrow=narrow)
         plan = bundle.manifest.plan
         if self._golden is None and GOLDEN in self.files:
             self._golden = Golden.read(bundle)

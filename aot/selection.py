@@ -34,7 +34,7 @@ def fastest(
         try:
             programs = load_programs(bundle, build, device)
             recording = {name: partial(_record, calls.setdefault(name, []), run) for name, run in programs.items()}
-            executor, checks = assembly.try_out(bundle, build, device, recording, weight)
+            executor, checks = assembly.try_out(bundle, build, device, recording, weight, narrow=True)
             weight = executor.weight
             require_passed(checks, "Please report this.")
             passed.append((build, programs))

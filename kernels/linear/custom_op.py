@@ -23,9 +23,10 @@ def product_op(name: str, launch: Callable[[Operands], Tensor]) -> Callable[[Ope
         residual: Tensor | None,
         eps: float,
         activation: str,
+        resident: int | None,
     ) -> Tensor:
         weight = Weight(values, cast(Literal["float", "int8"], format), scale)
-        return launch(Operands(x, weight, bias, norm_weight, norm_bias, residual, eps, activation))
+        return launch(Operands(x, weight, bias, norm_weight, norm_bias, residual, eps, activation, resident))
 
     op = triton_op(name, flat, mutates_args=())
 

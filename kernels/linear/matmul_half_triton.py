@@ -182,7 +182,7 @@ def tiling(elements: int, device: torch.device) -> Tiling:
 
 
 def _launch(operands: Operands) -> Tensor:
-    _, weight, bias, _, _, residual, _, activation = operands
+    _, weight, bias, _, _, residual, _, activation, _ = operands
     x = rounded_input(operands).to(weight.dtype)
     rows, k = x.shape
     n = operands.width

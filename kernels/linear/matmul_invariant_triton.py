@@ -184,7 +184,7 @@ def _segments_kernel(
 
 
 def _launch(operands: Operands) -> Tensor:
-    x, (weight, _, _), bias, norm_weight, norm_bias, residual, eps, activation = operands
+    x, (weight, _, _), bias, norm_weight, norm_bias, residual, eps, activation, _ = operands
     assert weight.dtype == torch.float32 and not operands.gated
     assert (norm_weight is None) == (norm_bias is None)
     m = x.shape[0]

@@ -156,7 +156,7 @@ def tiling(batch: int, n: int, k: int, *, gated: bool = False) -> Tiling:
 
 def rounded_input(operands: Operands) -> Tensor:
     """The product's input after its norm, in the model's dtype. With no norm it is `x` as it is."""
-    x, weight, _, norm_weight, norm_bias, _, eps, _ = operands
+    x, weight, _, norm_weight, norm_bias, _, eps, _, _ = operands
     if norm_weight is None:
         return x
     rows, k = x.shape
@@ -177,7 +177,7 @@ def rounded_input(operands: Operands) -> Tensor:
 
 
 def launch(operands: Operands) -> Tensor:
-    _, weight, bias, _, _, residual, _, activation = operands
+    _, weight, bias, _, _, residual, _, activation, _ = operands
     x = rounded_input(operands)
     batch, k = x.shape
     n = operands.width

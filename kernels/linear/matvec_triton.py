@@ -28,15 +28,21 @@ def _tiles(
     K: tl.constexpr,
     NORM: tl.constexpr,
     CENTRE: tl.constexpr,
+    PASSING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Some columns of the weight, and of the norm's gain and shift."""
+    """Some columns of the weight, and of the norm's gain and shift. PASSING ones are the first to leave the cache."""
     gain = tl.full(at.shape, 1.0, tl.float32)
     shift = tl.zeros(at.shape, tl.float32)
     if NORM:
         gain = tl.load(norm_weight_ptr + at, mask=at < K, other=0.0)
     if CENTRE:
         shift = tl.load(norm_bias_ptr + at, mask=at < K, other=0.0)
-    return tl.load(weight_ptr + rows[:, None] * K + at[None, :], mask=at[None, :] < K, other=0), gain, shift
+    tile_ptrs = weight_ptr + rows[:, None] * K + at[None, :]
+    if PASSING:
+        tile = tl.load(tile_ptrs, mask=at[None, :] < K, other=0, eviction_policy="evict_first")
+    else:
+        tile = tl.load(tile_ptrs, mask=at[None, :] < K, other=0)
+    return tile, gain, shift
 
 
 @triton.jit
@@ -123,10 +129,12 @@ def _matvec_kernel(
     ACTIVATION: tl.constexpr,
     OVERLAP: tl.constexpr,
     PTX: tl.constexpr,
+    KEPT: tl.constexpr,
     LANE: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
+    # Unless it is -1, KEPT columns stay in the cache. They follow the first tile, which is fetched early anyway.
     # A program serves one sequence, or a PAIR: the two branches of guidance then cost one read of the weights.
     # Neighbouring programs are the batch's GROUPS, which share a tile while it is in L2.
     sequence = tl.program_id(0) % GROUPS * (1 + PAIR)
@@ -141,7 +149,7 @@ def _matvec_kernel(
     x_ptr += sequence * K
     outputs_at = sequence * N + outputs
 
-    tile, gain, shift = _tiles(weight_ptr, norm_weight_ptr, norm_bias_ptr, rows, columns, K, NORM, CENTRE)
+    tile, gain, shift = _tiles(weight_ptr, norm_weight_ptr, norm_bias_ptr, rows, columns, K, NORM, CENTRE, KEPT >= 0)
     scale, bias = output_terms(scale_ptr, bias_ptr, rows, SCALE, BIAS)
     # Reads nothing. Triton lays vectors out by their narrowest load, so this one makes x lie across the threads as a
     # weight row does. Otherwise every tile of x goes through shared memory, with barriers that hold up the loads.
@@ -160,7 +168,9 @@ def _matvec_kernel(
     for start in tl.static_range(0, K, BLOCK_K):
         at = start + columns
         if start > 0:
-            tile, gain, shift = _tiles(weight_ptr, norm_weight_ptr, norm_bias_ptr, rows, at, K, NORM, CENTRE)
+            tile, gain, shift = _tiles(
+                weight_ptr, norm_weight_ptr, norm_bias_ptr, rows, at, K, NORM, CENTRE, KEPT >= 0 and start > KEPT
+            )
         weights = to_float(tile, PTX)
         x = tl.load(x_ptr + at, mask=at < K, other=0.0)
         if start == 0:
@@ -191,19 +201,26 @@ def tiling(n: int, k: int, *, gated: bool, centred: bool, paired: bool, quantise
 
     A rule rather than a tuning run, so that the order of the sums, and with it the output, is the same in every build.
     """
+    single = not (paired or quantised)
+    if k <= 1024 and single and centred and n >= 1024:
+        return Tiling(8 if n >= 3072 else 4, max(256, triton.next_power_of_2(k)), 4)
     if k <= 1024:
         return Tiling(4 if n >= 1024 else 2, max(256, triton.next_power_of_2(k)), 2)
     if k > 4096:
         return Tiling(4, 4096, 8) if quantised else Tiling(4, 1024, 2) if paired else Tiling(2, 2048, 4)
+    if gated and k < 2048 and not paired:
+        return Tiling(4, 512, 2)
     if gated:
         return Tiling(4, 512, 1) if quantised else Tiling(4, 256, 1) if paired else Tiling(4, 1024, 2)
+    if n <= 768 and single:
+        return Tiling(2, triton.next_power_of_2(k), 4)
     if n <= 2560:
         return Tiling(8, 1024, 4) if quantised else Tiling(4, 1024, 2) if paired else Tiling(2, 1024, 4)
     return Tiling(8, 512, 4) if quantised or (centred and paired) else Tiling(4, 1024, 4 if centred else 2)
 
 
 def _launch(operands: Operands) -> Tensor:
-    x, weight, bias, norm_weight, norm_bias, residual, eps, activation = operands
+    x, weight, bias, norm_weight, norm_bias, residual, eps, activation, resident = operands
     batch, k = x.shape
     if batch > 2 and weight.dtype != torch.float32:
         return matvec_batch_triton.launch(operands)
@@ -234,6 +251,7 @@ def _launch(operands: Operands) -> Tensor:
         ACTIVATION=activation_code(activation),
         OVERLAP=overlaps(x),
         PTX=x.is_cuda,
+        KEPT=-1 if resident is None or groups > 1 else resident // (weight.values.shape[0] * weight.values.itemsize),
         LANE=min(16 // weight.values.element_size(), tile.columns // 32),
         BLOCK_N=tile.rows,
         BLOCK_K=tile.columns,

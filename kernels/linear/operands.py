@@ -52,6 +52,7 @@ class Operands(NamedTuple):
     residual: Tensor | None = None
     eps: float = 0.0
     activation: str = "none"
+    resident: int | None = None  # advice: keep so many bytes of the weight in a GPU's cache, and let the rest go first
 
     @property
     def gated(self) -> bool:

@@ -23,10 +23,12 @@ def apply(
     residual: Tensor | None = None,
     eps: float = 0.0,
     activation: str = "none",
+    resident: int | None = None,
 ) -> Tensor:
     """Multiply `x` by the matrix of this name, after the norm of that name, with whichever biases they have."""
     norm_terms = (t.get(norm), t.get(f"{norm}_bias"))
-    return op(Operands(x, Weight.named(t, matrix), t.get(f"{matrix}_bias"), *norm_terms, residual, eps, activation))
+    bias = t.get(f"{matrix}_bias")
+    return op(Operands(x, Weight.named(t, matrix), bias, *norm_terms, residual, eps, activation, resident))
 
 
 @dataclass(frozen=True)

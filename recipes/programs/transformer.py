@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
@@ -10,6 +11,10 @@ from ...artifacts.manifest import StateKind
 from ...kernels.linear.matvec import normalise
 from ...kernels.ops import Matmul, Ops
 from .base import Definition, Tensors, apply
+
+_FRAME_CACHE = 64  # entries
+_RESIDENT = 7 * 10**6  # bytes for each of a few layers. An H100 keeps about half of its 50 MB for any one reader.
+_RESIDENT_ALONE = 21 * 10**6
 
 
 @dataclass(frozen=True)
@@ -38,11 +43,17 @@ class Block(Definition):
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         product = self.product(ops)
+        kept = self.resident(t)
+        passing = partial(apply, product, t, eps=self.eps, resident=None if kept is None else 0)
         x = t["x"]
-        qkv = t["projected"] if "projected" in t else apply(product, t, "qkv", x, "norm1", eps=self.eps)
-        x = apply(product, t, "out", self.attention(ops, qkv, t), residual=self.shortcut(ops, t))
-        inner = apply(product, t, "up", x, "norm2", eps=self.eps, activation=self.activation)
-        return (apply(product, t, "down", inner, residual=x),)
+        qkv = t["projected"] if "projected" in t else passing("qkv", x, "norm1")
+        x = passing("out", self.attention(ops, qkv, t), residual=self.shortcut(ops, t))
+        inner = passing("up", x, "norm2", activation=self.activation)
+        return (apply(product, t, "down", inner, residual=x, resident=kept),)
+
+    def resident(self, t: Tensors) -> int | None:
+        """The bytes of `down` to keep in a GPU's cache, at the expense of the other matrices. None gives no advice."""
+        return None
 
     def product(self, ops: Ops) -> Matmul:
         return ops.matmul_rows
@@ -66,6 +77,12 @@ class StepBlock(Block):
 
     def product(self, ops: Ops) -> Matmul:
         return ops.matvec
+
+    def resident(self, t: Tensors) -> int | None:
+        """A block with so short a cache is a frame's, and is read again for each code. A small one stays whole."""
+        if t["keys"].shape[2] > _FRAME_CACHE or t["down"].numel() * t["down"].element_size() <= _RESIDENT:
+            return None
+        return _RESIDENT_ALONE if "projected" in t else _RESIDENT
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
         return self._attend(ops.attend_one, qkv, t, t["positions"], span=t["span"].shape[0])
@@ -106,11 +123,12 @@ class Head(Definition):
         return ("logits", "code", "x", "projected")[: 2 + self.tables]
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        # A frame's heads are read once each, and should not push its transformer out of the cache.
+        product = partial(apply, ops.matvec, t, resident=0 if self.tables else None)
         if self.adapter_eps is None:
-            logits = apply(ops.matvec, t, "head", t["x"], "norm", eps=self.eps)
+            logits = product("head", t["x"], "norm", eps=self.eps)
         else:
-            inner = apply(ops.matvec, t, "up", t["x"], "norm", eps=self.eps, activation="swiglu")
-            adapted = apply(ops.matvec, t, "down", inner)
-            logits = apply(ops.matvec, t, "head", adapted, "head_norm", eps=self.adapter_eps)
+            inner = product("up", t["x"], "norm", eps=self.eps, activation="swiglu")
+            logits = product("head", product("down", inner), "head_norm", eps=self.adapter_eps)
         tables = [t[name] for name in ("feedback", "feedback_qkv")[: self.tables]]
         return logits, *ops.sample(logits, t["controls"], t["seen"], t["slots"], t["pairs"], tables, self.pinned)

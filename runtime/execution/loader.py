@@ -91,8 +91,13 @@ def compiled_executor(
     device: torch.device,
     programs: Mapping[str, Runner] | None = None,
     weight: Callable[[str], Tensor] | None = None,
+    *,
+    narrow: bool = False,
 ) -> Executor:
-    """It loads its own `programs`, and reads each `weight` itself, unless it is given them."""
+    """It loads its own `programs`, and reads each `weight` itself, unless it is given them.
+
+    If `narrow`, it makes only the calls that every back end's programs take.
+    """
     plan = bundle.manifest.plan
     if weight is None:
         weight = WeightReader(bundle, device)
@@ -103,5 +108,5 @@ def compiled_executor(
         return runners[form_name(name, *plan.programs[name].form(batch, pins))]
 
     ours = (artifact.program for artifact in build.artifacts if artifact.backend == DEFAULT_BACKEND)
-    wide = set(ours) if device.type == "cuda" else set()
+    wide = set(ours) if device.type == "cuda" and not narrow else set()
     return Executor(plan, device, weight, runner, Variants.of(bundle, build, str(device)), build.overlapping, wide=wide)

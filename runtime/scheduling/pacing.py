@@ -14,17 +14,18 @@ from .requests import ScheduledRequest
 
 POLL = 8  # the most steps between looks at the device's output
 _ROUND = 0.02  # seconds that the steps of a round should take if streams share it, which a new request waits for
-_ROUND_FRAMES = 320  # that such a round should make at most, since the host's work on them holds up new requests too
-_FIRST_PIECE = 2  # steps at least, among other streams: it must last until the next round's piece
+_ROUND_FRAMES = 192  # that such a round should make at most, since the host's work on them holds up new requests too
+_FIRST_ROUNDS = 2.5  # that a first piece must last for, among other streams
 _DRY = 0.25  # seconds of lead below which a stream goes before a new request
 _HUNGRY = 1.5  # and below which it goes before the rest
+_STARVING = 0.75  # a stream gets this low only at its start, or if there is too much to do
 _SPARE_ROUNDS = 4  # of lead that a piece is not kept back into, among other streams,
 _SPARE = 0.1  # and these seconds more
 _SPENT = 0.25  # the share of the rest that making the next piece may take
 _LONGEST_PIECE = 16  # steps
 _MEMORY = 1.0  # seconds over which the load is judged
-_HEADROOM = 1.15  # how much faster than they play the hungry must be fed, for there to be room for another
-_MOST_UNDELIVERED = 24  # streams with a new piece that the event loop has yet to take
+_HEADROOM = 1.15  # how much faster than they play the starving must be fed, for there to be room for another
+_MOST_UNDELIVERED = 10  # streams with a new piece that the event loop has yet to take
 _DELIVERY = 0.25  # seconds after which such a piece waits for its client, and not for the event loop
 
 Request = ScheduledRequest[Run]
@@ -33,20 +34,21 @@ Request = ScheduledRequest[Run]
 class Pacing(Generic[R]):
     """Any thread may read `overloaded`. The rest is called under the model's lock."""
 
-    def __init__(self, loop: Loop[R]) -> None:
+    def __init__(self, loop: Loop[R], frame_seconds: float) -> None:
         self.now = time.monotonic()  # as the round began
         self._loop = loop
+        self._frame_seconds = frame_seconds
         self._round_seconds = 0.0
-        self._strained = 0.0  # this and the next two fade: the seconds in which some listener was hungry,
-        self._played = 0.0  # the audio that the hungry played,
+        self._strained = 0.0  # this and the next two fade: the seconds in which some listener was starving,
+        self._played = 0.0  # the audio that the starving played,
         self._fed = 0.0  # and the audio that they were given
-        self._hungry = 0
+        self._starving = 0
         self._undelivered: deque[tuple[float, Request]] = deque()
 
     @property
     def overloaded(self) -> bool:
         """Whether the listeners who need audio most have for a while been getting it no faster than they play it."""
-        return bool(self._hungry) and self._strained > _MEMORY / 2 and self._fed < _HEADROOM * self._played
+        return bool(self._starving) and self._strained > _MEMORY / 2 and self._fed < _HEADROOM * self._played
 
     @property
     def shared_steps(self) -> int:
@@ -65,16 +67,16 @@ class Pacing(Generic[R]):
         """Take note of a round that had work, and of the requests that are still open."""
         seconds = time.monotonic() - self.now
         self._round_seconds += (seconds - self._round_seconds) / 4
-        soon = self.now + _HUNGRY
-        self._hungry = sum(1 for request in requests if request.streamed and (request.dry_at or soon) < soon)
+        soon = self.now + _STARVING
+        self._starving = sum(1 for request in requests if request.streamed and (request.dry_at or soon) < soon)
         kept = math.exp(-seconds / _MEMORY)
-        self._strained = self._strained * kept + (_MEMORY * (1 - kept) if self._hungry else 0.0)
-        self._played = self._played * kept + self._hungry * _MEMORY * (1 - kept)
+        self._strained = self._strained * kept + (_MEMORY * (1 - kept) if self._starving else 0.0)
+        self._played = self._played * kept + self._starving * _MEMORY * (1 - kept)
         self._fed *= kept
 
     def rest(self) -> None:
         """No request is left."""
-        self._hungry = 0
+        self._starving = 0
         self._strained = 0.0
         self._played = 0.0
         self._fed = 0.0
@@ -82,28 +84,26 @@ class Pacing(Generic[R]):
 
     def publish(self, request: Request) -> None:
         """Pass a request's new pieces on to its reader."""
-        hungry = request.streamed and (request.dry_at or 0.0) < self.now + _HUNGRY
+        starving = request.streamed and (request.dry_at or 0.0) < self.now + _STARVING
         seconds = request.publish()
-        if hungry:
+        if starving:
             self._fed += seconds
         if seconds and request.notify is not None:
             self._forget_delivered()
             self._undelivered.append((self.now + _DELIVERY, request))
 
     def deadline(self, request: Request, run: Run) -> float:
-        """When a request's run should next step. Those with time to spare have none."""
-        if not request.streamed:
-            return math.inf
-        if request.dry_at is None:
-            return self.now + _DRY if run.length < POLL else math.inf
-        return request.dry_at if request.dry_at < self.now + _HUNGRY else math.inf
+        """When a request's run should next step. A stream with time to spare has no deadline, and so comes last."""
+        if request.streamed and request.dry_at is not None:
+            return request.dry_at if request.dry_at < self.now + _HUNGRY else math.inf
+        return self.now + (_DRY if request.streamed and run.length < POLL else _HUNGRY)
 
     def piece_steps(self, request: Request, *, alone: bool) -> int:
         """How long its next piece should be: as long as its lead allows, since each piece has a cost."""
         if not request.streamed:
             return _LONGEST_PIECE
         if request.dry_at is None:
-            return 1 if alone else _FIRST_PIECE
+            return 1 if alone else max(1, math.ceil(_FIRST_ROUNDS * self._round_seconds / self._frame_seconds))
         spare = 0.0 if alone else _SPARE + _SPARE_ROUNDS * self._round_seconds
         affordable = _SPENT * (request.dry_at - time.monotonic() - spare) / self._loop.step_seconds
         return min(max(1, int(affordable)), _LONGEST_PIECE)

@@ -77,7 +77,7 @@ class Scheduler(Generic[R]):
         self._unseated: dict[ScheduledRequest[R], None] = {}  # those of them that may have a chunk left to start
         self._seats: list[Seat[R]] = []  # in the order of their turns, unless a deadline says otherwise
         self._decoding: _Decoding[R] | None = None
-        self._pacing = Pacing(loop)
+        self._pacing = Pacing(loop, codec.spec.hop / codec.spec.sample_rate if codec else math.inf)
         self._failure: BaseException | None = None  # of a round whose requests have not all been told
 
     @property
@@ -263,7 +263,7 @@ class Scheduler(Generic[R]):
             deadlines = {seat: self._pacing.deadline(seat.request, seat.run) for seat in ready}
             ready = sorted(ready, key=deadlines.__getitem__)
             if self._pacing.readers_are_behind():
-                ready = [seat for seat in ready if deadlines[seat] < math.inf or not seat.request.streamed]
+                ready = [seat for seat in ready if deadlines[seat] < math.inf]
             if self._shares_codec:
                 waiting = set([seat for seat in ready if seat.request.streamed][self._pacing.shared_seats :])
                 ready = [seat for seat in ready if seat not in waiting]

@@ -1,8 +1,8 @@
-"""`--codec-dtype`, on the eager programs."""
+"""`--codec-dtype`, on the eager programs and in a GPU's bundle."""
 
 import pytest
 import torch
-from support import CODEC, NANO, edited_checkpoint
+from support import CODEC, NANO, TEXT, edited_checkpoint
 
 import framekiln
 from framekiln.aot.codec_dtype import LEAST_DB, measured, presumed
@@ -94,3 +94,19 @@ def test_a_kiln_file_takes_it_and_a_wrong_one_is_refused(tmp_path, run):
     command = ("build", NANO / "checkpoint", "--codec", CODEC / "checkpoint", "-o", tmp_path / "b", "--device", "cpu")
     assert "float16" in run(*command, "--codec-dtype", "half", status=2).err
     assert "ONNX Runtime" in run(*command, "--codec-dtype", "bfloat16", "--backend", "onnx", status=2).err
+
+
+@pytest.mark.gpu
+def test_a_gpu_build_takes_half_precision_and_its_samples_do_not_depend_on_the_load(built, nano_options):
+    bundle = built("nano-half", NANO / "checkpoint", device="cuda", **nano_options | {"dtype": "bfloat16"})
+    described = framekiln.inspect(bundle)
+    assert (described["codec_dtype"], described["codec"]["half_precision_db"] > LEAST_DB) == ("float16", True)
+    assert all(check.passed for check in framekiln.verify(bundle, against=NANO / "checkpoint"))
+    model = framekiln.load(bundle, slots=8)
+    voice = model.encode_voice(NANO / "reference.wav")
+    given = {"voice": voice, "min_frames": 60, "max_frames": 60}
+    assert torch.equal(*(model.generate(TEXT, seed=0, **given).codes for _ in range(2)))  # the second finds its voice
+    handles = [model.submit(TEXT, seed=seed, **given) for seed in range(8)]
+    for handle in handles:
+        streamed = torch.cat([piece.waveform for piece in handle], dim=1)
+        assert torch.equal(streamed, model.decode(handle._requests[0].job.frames(0)).waveform)

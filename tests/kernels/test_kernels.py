@@ -77,6 +77,7 @@ def test_matvec(rows, n, k, norm, bias, residual, activation, dtype, quantised):
         random(rows, n) if residual else None,
         1e-5,
         activation,
+        n * k if residual else None,  # advice, which must change nothing
     )
     wanted = matvec.matvec(operands, product=lambda x, weight, _: (x.double() @ weight.double().T).float())
     found = matvec_triton.matvec(operands).float()

@@ -196,3 +196,12 @@ def test_frames_that_were_decoded_before_their_stop_was_known_are_not_heard(cloc
         pieces = list(handle)
         assert torch.cat([piece.waveform for piece in pieces], dim=1).tolist() == [list(range(stops_at))]
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["stop"]
+
+
+def test_a_caller_who_waits_for_the_whole_goes_before_a_stream_with_time_to_spare(clock):
+    model = Streaming(clock, 0.001, 2, 1)
+    handles = {"s": model.stream("s", 500)}
+    listen(model, clock, handles, lambda: handles["s"].usage.generated > 60)
+    before = handles["s"].usage.generated
+    model.submit("w", 40).result()
+    assert handles["s"].usage.generated == before
