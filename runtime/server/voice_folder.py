@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...artifacts.errors import Error
 from ..model import Model
+from ..text.files import read_text_file
 from ..voice import Voice
 
 SAVED = ".voice"
@@ -30,7 +31,8 @@ def read_clips(model: Model, folder: Path) -> dict[str, Voice]:
                 raise Error("Its name is not UTF-8. Rename it.")
             if name in voices:
                 raise Error(f"Another clip is the voice {name!r}. Rename one of them.")
-            voice = model.encode_voice(path, _read_transcript(transcripts[name]) if name in transcripts else None)
+            transcript = read_text_file(transcripts[name]).strip() if name in transcripts else ""
+            voice = model.encode_voice(path, transcript or None)
             model.check_settings(audio=True, voice=voice)
             voices[name] = voice
         except Error as error:
@@ -40,14 +42,3 @@ def read_clips(model: Model, folder: Path) -> dict[str, Voice]:
 
 def _name_of(path: Path) -> str:
     return unicodedata.normalize("NFC", path.stem)
-
-
-def _read_transcript(path: Path) -> str | None:
-    try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Error(f"Its transcript cannot be read: {error}. Save that as UTF-8.") from error
-    if "\0" in text:
-        raise Error("Its transcript is not UTF-8 text. Save that as UTF-8.")
-    return text.strip() or None
