@@ -14,14 +14,14 @@ import soundfile
 import torch
 from support import DOCS, eventually, free_slots
 from support.server import KEY, decoded, serving
-from support.voice import VOICE, median_pitch
+from support.voice import SENTENCES, VOICE, median_pitch
 
 import framekiln
 from framekiln.aot.evaluation.evaluate import open_whisper
 
 SCRIPTS = Path(__file__).parent / "clients"
 PYTHON = DOCS.parent / ".venv" / "clients" / "bin" / "python"
-TEXT = "She opened the window. We walked along the river."
+TEXT = " ".join(SENTENCES[2:4])
 ENDLESS = "This one goes on and on until it is cancelled."
 HOSTILE = "<img src=x onerror=alert(1)>"
 WITH_WORD_TIMES = ["pipecat cartesia", "pipecat cartesia by token", "pipecat cartesia mu-law", "livekit"]

@@ -41,7 +41,7 @@ def main(page):
     page.goto(ORIGIN)
     page.get_by_label("API key").fill(JOB["key"])
     page.get_by_label("Text").fill(JOB["text"])
-    page.get_by_label("Voice").select_option(JOB["voice"])
+    page.get_by_label("Voice", exact=True).select_option(JOB["voice"])
     seen["picked"] = speak(page)
 
     page.get_by_role("button", name="Record").click()
