@@ -27,7 +27,7 @@ from ..text.chunks import MOST_LEADING, Chunk
 from ..text.languages import language_code
 from ..text.normalizer import Needs
 from ..text.reading import read_text
-from ..text.scripts import after_transcript, one_line
+from ..text.scripts import after_transcript, one_line, unwrapped
 from ..text.sentences import Passage, whole_sentences
 from ..text.tokenizer import open_tokenizer
 from ..voice import Encode, resolve_voices
@@ -136,7 +136,7 @@ class Intake:
         return StepwiseJob(settings=settings, prompts=[_distinct(branches)])
 
     def _count(self, text: str) -> int:
-        return len(self.tokenizer.encode(text))
+        return len(self.tokenizer.encode(unwrapped(text)))
 
     def _base_script(self, settings: Settings, encode: Encode) -> Script:
         """What all the chunks share. Its text is the transcript of a clip that they continue, if there is one."""

@@ -178,6 +178,8 @@ def _money(sign: str, amount: str, scale: str | None) -> str:
 def _price(found: re.Match[str]) -> str:
     sign, amount, until, scale = found.groups()
     words = f"{_number(amount)} to {_money(sign, until, scale)}" if until else _money(sign, amount, scale)
+    if found.string[found.start() - 1 : found.start()].isalpha():
+        return f" {words}"
     if re.search(r"(?<!\w)[Aa]n? \Z", found.string[max(0, found.start() - 4) : found.start()]):  # a $5 bill
         one, many, *_ = _CURRENCIES[sign]
         return words.replace(many, one) if re.match(r" [a-z]", found.string[found.end() : found.end() + 2]) else words
@@ -261,13 +263,14 @@ def _rules(*, with_digits: bool) -> list[tuple[re.Pattern[str], Spell]]:
             r"\d{3}(?:-|(?<=\.\d{3})\.)\d{4}\b(?<!00-\d\d00)|\+\d{1,3}(?: \d{2,4}){2,5}\b",
             lambda m: ("plus " if m[0][0] == "+" else "") + ", ".join(map(_digits, re.findall(r"\d+", m[0]))),
         ),
+        (r"(?<![\d-])\d+(?:-\d+){3,}", lambda m: ", ".join(map(_digits, m[0].split("-")))),  # an ISBN, a card
         (rf"(?<=\d){_DASH}(?=\d\d?:\d\d)|(?<=[AaPp][Mm]){_DASH}(?=\d)", " to "),
         (
             rf"{_START}(?<![\w:$])(?P<hour>[01]?\d|2[0-4])"
             rf"(?::(?P<minutes>[0-5]\d)(?::(?P<seconds>[0-5]\d))?)?{_END}{half}",
             _time,
         ),
-        (rf"(?:US(?=\$))?({_CURRENCY}) ?({_NUMBER})(?:{_DASH}\1?({_NUMBER}))?{_SCALE}", _price),
+        (rf"(?:\b(?:US|AU?|CA?|NZ|HK)(?=\$))?({_CURRENCY}) ?({_NUMBER})(?:{_DASH}\1?({_NUMBER}))?{_SCALE}", _price),
         (rf"({_WHOLE_NUMBER}){_SCALE} ?({_CURRENCY})(?!\w)", lambda m: _money(m[3], m[1], m[2])),
         (r"(?<!\d)(?:(?<![^\W\d])[vV](?=\d))?\d+(?:\.\d+){2,}", lambda m: _version(m[0])),
         (r"\b(\d)['’] ?(\d\d?)[\"”]", lambda m: f"{_words(m[1])} foot {_words(m[2])}"),

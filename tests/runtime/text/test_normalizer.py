@@ -53,6 +53,7 @@ def test_the_trained_voice_gets_the_words_that_a_person_would_write(letters_only
             "Use version two point zero point one on the H one hundred, agent zero zero seven.",
         ),
         ("2 + 2 = 4 & 1 kg", "two plus two equals four and one kilogram."),
+        ("Code 978-3-16-0 for A$6", "Code nine seven eight, three, one six, zero for six dollars."),
         ("Chapter IV, No. 5", "Chapter four, number five."),
         ("St. Louis is on Main St., e.g. here", "Saint Louis is on Main Street, for example here."),
         ("Write to john.b@example.com.", "Write to john dot b at example dot com."),
