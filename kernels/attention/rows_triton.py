@@ -226,7 +226,8 @@ def _attend_rows(
     optional = (qkv if tensor is None else tensor for tensor in (frequencies, q_norm, k_norm))
     shape = {"HEADS": heads, "GROUPS": groups, "SIZE": size, "BLOCK_D": block_d}
     shape |= {"RING": clock is not None, "OVERLAP": overlaps(qkv)}
-    wrap_triton(_rows_write_kernel)[(count,)](
+    # Not `count` programs: a compiler tries its kernels on sizes that need not divide.
+    wrap_triton(_rows_write_kernel)[(rows * sequences,)](
         qkv,
         *places,
         *optional,
