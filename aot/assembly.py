@@ -91,6 +91,7 @@ class Assembly:
         elif self._golden is None:
             self._golden = Golden.record(eager_executor(plan, device, compiled.weight), make_inputs(plan))
             self._add(GOLDEN, self._golden.to_bytes())
+            compiled.unload(plan.encoder_routines)  # or a GPU would hold it beside the decoder's checks
         return compiled, self._golden.replay(compiled)
 
     def finish(

@@ -156,6 +156,11 @@ class Plan(Record, frozen=True):
         """The state that a routine's calls are bound to, by name."""
         return {name: self.state[name] for call in self.routines.get(routine, ()) for name in call.state.values()}
 
+    @property
+    def encoder_routines(self) -> list[str]:
+        """Those that only turn clips into codes."""
+        return [name for name in self.routines if name.startswith(("codec.encode", "codec.quantize."))]
+
     def weights_of(self, routines: Iterable[str]) -> set[str]:
         """The names of the weights that these routines' calls are bound to."""
         bound = (weight for routine in routines for call in self.routines[routine] for weight in call.weights.values())

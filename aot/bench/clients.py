@@ -15,11 +15,14 @@ import time
 import wave
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import count
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
+
+if TYPE_CHECKING:
+    from websockets.sync.client import ClientConnection
 
 Protocol = Literal["http", "websocket"]
 _RATE = 24000  # of pcm
@@ -59,6 +62,14 @@ class Findings(msgspec.Struct):
     failure: str | None
 
 
+class _Message(msgspec.Struct):
+    type: str
+    context_id: str | None = None
+    data: bytes = b""
+    status_code: int = 0
+    message: str = ""
+
+
 class _BusyError(Exception):
     """The server has no room."""
 
@@ -93,12 +104,13 @@ class _Process:
         arrives = crowd.begins + crowd.ramp * client / crowd.size
         enough = self._enough[client]
         timed = 0
+        connection = _Connection(crowd)
         try:
             for turn in count():
                 if self._ended.wait(arrives + crowd.period * turn - time.monotonic()) or self._failure:
                     return
                 counts = not enough.is_set() and (crowd.period or time.monotonic() > self._full)
-                heard = self._ask(crowd.first_number + client + crowd.size * turn)
+                heard = self._ask(connection, crowd.first_number + client + crowd.size * turn)
                 if counts and heard:
                     self._heard.append(heard)
                     timed += 1
@@ -110,8 +122,9 @@ class _Process:
             self._failure = str(error) or repr(error)
         finally:
             enough.set()
+            connection.close()
 
-    def _ask(self, number: int) -> Heard | None:
+    def _ask(self, connection: "_Connection", number: int) -> Heard | None:
         """None for a request that hung up or was refused."""
         crowd = self._crowd
         chance = random.Random(number)
@@ -120,7 +133,7 @@ class _Process:
         arrivals = []
         began = time.monotonic()
         try:
-            with closing(speak(crowd, number, clip)) as pieces:
+            with closing(connection.speak(number, clip)) as pieces:
                 for size in pieces:
                     arrivals.append((time.monotonic(), size / (2 * _RATE)))
                     if hangs_up:
@@ -144,13 +157,30 @@ def judge(began: float, arrivals: list[tuple[float, float]], *, new_voice: bool)
     return Heard((arrivals[-1][0] - began) / played, 1e3 * (first - began), underran, new_voice)
 
 
-def speak(crowd: Crowd, number: int, clip: str | None = None) -> Generator[int, None, None]:
-    """The number of bytes of each piece of an utterance."""
-    settings: dict[str, object] = {"seed": number, "min_frames": crowd.frames, "max_frames": crowd.frames}
-    text = f"{number} {crowd.text}"
-    if crowd.protocol == "websocket":
-        return _over_websocket(crowd.port, text, settings)
-    return _over_http(crowd.port, text, settings | ({"ref_audio": clip} if clip else {}))
+class _Connection:
+    """Over HTTP each utterance has a connection of its own. A socket stays open, as an agent's does."""
+
+    def __init__(self, crowd: Crowd) -> None:
+        self._crowd = crowd
+        self._socket: ClientConnection | None = None
+        self._opened = ExitStack()
+
+    def speak(self, number: int, clip: str | None) -> Generator[int, None, None]:
+        """The number of bytes of each piece of an utterance."""
+        crowd = self._crowd
+        settings: dict[str, object] = {"seed": number, "min_frames": crowd.frames, "max_frames": crowd.frames}
+        text = f"{number} {crowd.text}"
+        if crowd.protocol == "http":
+            return _over_http(crowd.port, text, settings | ({"ref_audio": clip} if clip else {}))
+        if self._socket is None:
+            from websockets.sync.client import connect
+
+            address = f"ws://127.0.0.1:{crowd.port}/tts/websocket"
+            self._socket = self._opened.enter_context(connect(address, compression=None, proxy=None))
+        return _over_websocket(self._socket, str(number), text, settings)
+
+    def close(self) -> None:
+        self._opened.close()
 
 
 def _over_http(port: int, text: str, settings: dict[str, object]) -> Generator[int, None, None]:
@@ -166,19 +196,27 @@ def _over_http(port: int, text: str, settings: dict[str, object]) -> Generator[i
             yield len(chunk)
 
 
-def _over_websocket(port: int, text: str, settings: dict[str, object]) -> Generator[int, None, None]:
-    """Cartesia's protocol. Each utterance has a connection of its own, as over HTTP."""
-    from websockets.sync.client import connect
-
+def _over_websocket(
+    socket: "ClientConnection", context: str, text: str, settings: dict[str, object]
+) -> Generator[int, None, None]:
+    """Cartesia's protocol."""
     output = {"container": "raw", "encoding": "pcm_s16le", "sample_rate": _RATE}
-    request = {"context_id": "bench", "transcript": text, "continue": False, "output_format": output}
-    with connect(f"ws://127.0.0.1:{port}/tts/websocket", compression=None, proxy=None, max_size=None) as socket:
-        socket.send(json.dumps(request | {"voice": {"mode": "id", "id": "default"}} | settings))
-        while (message := msgspec.json.decode(socket.recv()))["type"] != "done":
-            if message["type"] == "chunk":
-                yield len(base64.b64decode(message["data"]))
-            elif message["type"] == "error":
-                raise _BusyError if message.get("status_code") == 429 else RuntimeError(message)
+    request = {"context_id": context, "transcript": text, "continue": False, "output_format": output}
+    socket.send(json.dumps(request | {"voice": {"mode": "id", "id": "default"}} | settings))
+    try:
+        while True:
+            message = msgspec.json.decode(socket.recv(), type=_Message)
+            if message.context_id != context:  # of one that was cancelled
+                continue
+            if message.type == "done":
+                return
+            if message.type == "error":
+                raise _BusyError if message.status_code == 429 else RuntimeError(message.message)
+            if message.data:
+                yield len(message.data)
+    except GeneratorExit:
+        socket.send(json.dumps({"context_id": context, "cancel": True}))
+        raise
 
 
 def _new_clip(chance: random.Random) -> str:

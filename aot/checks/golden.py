@@ -66,6 +66,7 @@ class Golden:
         with executor.active():
             outputs = of_decoder.decoder_outputs(executor, inputs, variants.batches[0], variants.sampling[-1])
             if codec and "codec.codes" in inputs:
+                executor.empty_cache()
                 outputs |= _CODEC_CHECKS[codec.kind].codec_outputs(executor, codec, inputs)
         return cls(inputs, outputs)
 
@@ -98,6 +99,7 @@ class Golden:
                     checks.append(of_decoder.check_replay(executor, batch, pins))
             codec = executor.plan.codec
             if codec:
+                executor.empty_cache()
                 found = _CODEC_CHECKS[codec.kind].codec_outputs(executor, codec, self.inputs)
                 checks += compare_codec(found, self.outputs, codec.dtype)
         return checks

@@ -22,7 +22,7 @@ class CausalEncoder:
         self._device = executor.device
         self._chunk = _longest_chunk(executor, spec)
         rounds = [f"codec.quantize.{k}" for k in range(spec.codebooks)]
-        executor.read_ahead(["codec.encode", *rounds])
+        executor.read_ahead(executor.plan.encoder_routines)
         state = State(executor.plan, 1, executor.device, self._chunk - spec.max_chunk)
         self._encode = executor.routine("codec.encode", state)
         self._rounds = [executor.routine(name, state) for name in rounds]

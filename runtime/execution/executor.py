@@ -112,6 +112,11 @@ class Executor:
         if isinstance(self._read, WeightReader):
             self._read.read_ahead(self.plan.weights_of(routines) - self.loaded.keys())
 
+    def unload(self, routines: Iterable[str]) -> None:
+        """Forget these routines' weights. Their memory is free once nothing is bound to them."""
+        for name in self.plan.weights_of(routines):
+            self.loaded.pop(name, None)
+
     def graphs(self, enabled: bool = True) -> Graphs:
         return Graphs(self.device, enabled, self._overlapping)
 

@@ -15,8 +15,6 @@ from .executor import Executor, Runner
 from .variants import DEFAULT_BACKEND, Variants, extend_command
 from .weights import WeightReader
 
-_ENCODER = ("codec.encode", "codec.quantize.")  # the routines that load with the first clip
-
 
 def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tuple[Build, torch.device]:
     """The build to run here, and where, or a refusal. This comes before any native code loads.
@@ -101,7 +99,7 @@ def compiled_executor(
     plan = bundle.manifest.plan
     if weight is None:
         weight = WeightReader(bundle, device)
-        weight.read_ahead(plan.weights_of(name for name in plan.routines if not name.startswith(_ENCODER)))
+        weight.read_ahead(plan.weights_of(plan.routines.keys() - plan.encoder_routines))
     runners = programs or load_programs(bundle, build, device)
 
     def runner(name: str, batch: int, pins: Pins) -> Runner:

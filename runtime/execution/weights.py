@@ -15,6 +15,7 @@ from ...artifacts.errors import Error
 
 _READERS = 12  # threads; one copies a file from the page cache at a fraction of what a GPU's link takes
 _PART = 2**24  # bytes that a thread reads at a time
+_ALIGNMENT = 512
 _DTYPES = {
     "F32": torch.float32,
     "BF16": torch.bfloat16,
@@ -53,23 +54,22 @@ class WeightReader:
             return
         stream = torch.cuda.current_stream(self._device)
         wanted = (self._entries.keys() & set(names)) - self._coming.keys()
-        readers = ThreadPoolExecutor(_READERS, "framekiln-weights")
-        try:
-            for name in sorted(wanted, key=lambda name: self._entries[name]["data_offsets"]):
-                entry = self._entries[name]
-                start, stop = entry["data_offsets"]
-                content = torch.empty(stop - start, dtype=torch.uint8, device=self._device)
-                parts = [
-                    readers.submit(self._copy, self._origin + start + at, content[at : at + _PART], stream)
-                    for at in range(0, stop - start, _PART)
-                ]
-                self._coming[name] = (content.view(_DTYPES[entry["dtype"]]).view(entry["shape"]), parts)
+        places = sorted((*self._entries[name]["data_offsets"], name) for name in wanted)
+        rooms = [-(-(stop - start) // _ALIGNMENT) * _ALIGNMENT for start, stop, _ in places]
+        try:  # one block, since the allocator would round each tensor up
+            memory = torch.empty(sum(rooms), dtype=torch.uint8, device=self._device)
         except torch.OutOfMemoryError as error:
-            readers.shutdown(cancel_futures=True)
-            self._coming.clear()
             raise self._too_large() from error
-        finally:
-            readers.shutdown(wait=False)
+        readers = ThreadPoolExecutor(_READERS, "framekiln-weights")
+        for (start, stop, name), room in zip(places, memory.split(rooms), strict=True):
+            content = room[: stop - start]
+            parts = [
+                readers.submit(self._copy, self._origin + start + at, content[at : at + _PART], stream)
+                for at in range(0, stop - start, _PART)
+            ]
+            entry = self._entries[name]
+            self._coming[name] = (content.view(_DTYPES[entry["dtype"]]).view(entry["shape"]), parts)
+        readers.shutdown(wait=False)
 
     def _open_for_threads(self) -> None:
         """The library has checked the header, but does not tell where a tensor lies."""

@@ -151,8 +151,11 @@ def test_streamed_audio_is_the_one_shot_audio(nano):
     settings, spec = {"seed": 5, "min_frames": 45, "max_frames": 45}, nano.manifest.plan.codec
     assert settings["max_frames"] > 4 * spec.window
     pieces = list(nano.stream(TEXT, **settings))
-    assert [piece.waveform.shape[1] // spec.hop for piece in pieces] == [1, 2, 4, 8, 8, 8, 8, 6]
-    assert [piece.finish_reason for piece in pieces] == [None] * 7 + ["length"]
+    lengths = [piece.waveform.shape[1] // spec.hop for piece in pieces]
+    if nano.device.type == "cpu":  # a GPU's follow the listener's lead
+        assert lengths == [1, 2, 4, 8, 8, 8, 8, 6]
+    assert (lengths[0], sum(lengths)) == (1, 45)
+    assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
     streamed = torch.cat([piece.waveform for piece in pieces], dim=1)
     assert torch.equal(streamed, nano.speak(TEXT, **settings).waveform)
     assert_within(streamed, nano.decode(nano.generate(TEXT, **settings).codes).waveform, TOLERANCE["waveform_abs"])

@@ -1,6 +1,7 @@
 """Settings, slots and failures, through the public calls."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 import torch
@@ -106,7 +107,7 @@ def test_streams_interleave_and_give_their_slots_back(nano):
     assert_within(nano.speak("Sing.", **SHORT).waveform, wanted[2], 0)
     for _ in range(3):
         for own, stream in zip(pieces, streams, strict=False):
-            own.append(next(stream))
+            own += islice(stream, 1)  # a GPU gives fewer pieces
     for own, waveform in zip(pieces[:2], wanted, strict=False):
         assert torch.equal(torch.cat([piece.waveform for piece in own], dim=1), waveform)
     assert len(free_slots(nano)) == 3
