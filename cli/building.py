@@ -52,7 +52,7 @@ def build(
             metavar="NAME=VALUE", help="Compile a sampling setting in. `none` adds a variant that takes any settings."
         ),
     ] = None,
-    quantize: Annotated[str | None, typer.Option(metavar="int8", help="Store the layers' matrices in 8 bits.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="int8", help="Store the model's matrices in 8 bits.")] = None,
     only: Annotated[
         str | None, typer.Option(metavar="frame", help="Just hidden state to codes, with no backbone.")
     ] = None,

@@ -6,7 +6,7 @@ result, which only the next product reads, stays rounded.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -175,7 +175,8 @@ class Tiling(NamedTuple):
 
 def tiling(elements: int, device: torch.device) -> Tiling:
     """Among the best of a sweep on an H100. Small programs start sooner, and leave room for other kernels."""
-    memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 2**18
+    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    memory = 2**18 if properties is None else properties.shared_memory_per_block_optin
     if elements > _LARGE and memory >= 192 * 2**10:
         return Tiling(132, 8, 192 * 2**10, 64, 128, 128, 128)
     return Tiling(264, 4, min(memory, 96 * 2**10), 16, 64, 64, 64)

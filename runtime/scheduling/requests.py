@@ -1,15 +1,17 @@
-"""A request as the scheduler holds it: a job, the sink of its output, and the pieces that are yet to be read."""
+"""A request as the scheduler holds it: a job, its sink and its unread pieces; and a seat for each running chunk."""
 
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Generic
 
 from ...artifacts.errors import Error
 from ..audio import Audio
 from ..outputs import Piece
 from .jobs import Job
-from .protocols import R_co, Sink
+from .protocols import R, R_co, Sink
 
 _MOST_UNREAD = 30.0  # seconds of audio
 
@@ -74,3 +76,19 @@ class ScheduledRequest(Generic[R_co]):
             raise Error(message) from self.failure
         if self.finish_reason == "error":
             raise not_finite()
+
+
+class SeatState(Enum):
+    PREFILLING = auto()
+    READY = auto()  # for the next batch
+    LAUNCHED = auto()  # in the batch that is under way
+
+
+@dataclass(eq=False)
+class Seat(Generic[R]):
+    """A chunk of a request in its slots, which it holds until the seat leaves the scheduler's list."""
+
+    request: ScheduledRequest[R]
+    chunk: int
+    run: R
+    state: SeatState

@@ -9,43 +9,18 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from enum import Enum, auto
 from functools import partial
 from itertools import islice
-from typing import Generic, NamedTuple
+from typing import Generic
 
-from ..codecs.protocol import AudioCodec, Waveforms
+from ..codecs.protocol import AudioCodec
+from .delivery import Delivery
 from .metrics import Metrics
 from .pacing import POLL, Pacing
 from .protocols import Loop, R
-from .requests import ScheduledRequest
+from .requests import ScheduledRequest, Seat, SeatState
 
 _PAUSE = 0.001  # seconds that a round leaves to readers who are behind
-
-
-class SeatState(Enum):
-    PREFILLING = auto()
-    READY = auto()  # for the next batch
-    LAUNCHED = auto()  # in the batch that is under way
-
-
-@dataclass(eq=False)
-class Seat(Generic[R]):
-    """A chunk of a request in its slots, which it holds until the seat leaves the scheduler's list."""
-
-    request: ScheduledRequest[R]
-    chunk: int
-    run: R
-    state: SeatState
-
-
-class _Decoding(NamedTuple, Generic[R]):
-    """A batch that has stepped, and whose audio the codec may still be making."""
-
-    seats: list[Seat[R]]
-    counts: list[int]  # of each seat's spans
-    waveforms: Waveforms
 
 
 class Scheduler(Generic[R]):
@@ -66,9 +41,6 @@ class Scheduler(Generic[R]):
         self.reserved: dict[object, int] = {}  # slots lent by `reserve`; a holder deletes its own entry, in any thread
         self._loop = loop
         self._slots = slots
-        self._codec = codec
-        self._shares_codec = codec is not None and codec.mixes
-        self._codec_in_background = codec is not None and codec.background
         self._on_idle = on_idle
         self._arriving: deque[ScheduledRequest[R]] = deque()
         self._cancelled: deque[ScheduledRequest[R]] = deque()
@@ -76,8 +48,8 @@ class Scheduler(Generic[R]):
         self._open: dict[ScheduledRequest[R], None] = {}  # in order of arrival
         self._unseated: dict[ScheduledRequest[R], None] = {}  # those of them that may have a chunk left to start
         self._seats: list[Seat[R]] = []  # in the order of their turns, unless a deadline says otherwise
-        self._decoding: _Decoding[R] | None = None
         self._pacing = Pacing(loop, codec.spec.hop / codec.spec.sample_rate if codec else math.inf)
+        self._delivery = Delivery(codec, self._pacing, metrics)
         self._failure: BaseException | None = None  # of a round whose requests have not all been told
 
     @property
@@ -136,11 +108,11 @@ class Scheduler(Generic[R]):
             ready = [seat for seat in self._seats if seat.state is SeatState.READY]
             if not (urgent or starved):
                 ready = [seat for seat in ready if not seat.request.backpressured]
-            worked = bool(ready) or prefilled or starved or self._decoding is not None
+            worked = bool(ready) or prefilled or starved or self._delivery.pending is not None
             batch = self._batch(ready)
             if batch:
                 self._advance(batch)
-            elif self._decoding is not None:
+            elif self._delivery.pending is not None:
                 self._deliver()
             elif ready:
                 time.sleep(_PAUSE)
@@ -174,13 +146,14 @@ class Scheduler(Generic[R]):
 
     def _recover(self) -> None:
         """End every request that a broken round may have touched. If this is interrupted, the next `reap` does it."""
-        seated = {seat.request for seat in (*self._seats, *(self._decoding.seats if self._decoding else ()))}
+        pending = self._delivery.pending
+        seated = {seat.request for seat in (*self._seats, *(pending.seats if pending else ()))}
         for request in list(self._open):
             if request in seated or request.done or request.failure or request.job.finish_reason:
                 if not request.done:
                     request.failure = self._failure
                 self._end(request, "error")
-        self._decoding = None
+        self._delivery.pending = None
         self._failure = None
 
     def _free_count(self) -> int:
@@ -259,32 +232,36 @@ class Scheduler(Generic[R]):
 
     def _batch(self, ready: list[Seat[R]]) -> list[Seat[R]]:
         """As many as can step together, the earliest deadlines first. Streams with none wait for slow readers."""
+        turns = ready
         if self._loop.incremental:
             deadlines = {seat: self._pacing.deadline(seat.request, seat.run) for seat in ready}
-            ready = sorted(ready, key=deadlines.__getitem__)
+            turns = sorted(ready, key=deadlines.__getitem__)
             if self._pacing.readers_are_behind():
-                ready = [seat for seat in ready if deadlines[seat] < math.inf]
-            if self._shares_codec:
-                waiting = set([seat for seat in ready if seat.request.streamed][self._pacing.shared_seats :])
-                ready = [seat for seat in ready if seat not in waiting]
-        seats = {seat.run: seat for seat in ready}
-        return [seats[run] for run in self._loop.batch(list(seats))] if seats else []
+                turns = [seat for seat in turns if deadlines[seat] < math.inf]
+            if self._delivery.mixes:
+                waiting = set([seat for seat in turns if seat.request.streamed][self._pacing.shared_seats :])
+                turns = [seat for seat in turns if seat not in waiting]
+        chosen = set(self._loop.batch([seat.run for seat in turns])) if turns else set()
+        return [seat for seat in ready if seat.run in chosen]  # in a steady order, so that the same rows are seated
 
     def _advance(self, batch: list[Seat[R]]) -> None:
         """The last batch's audio is delivered while this one steps, and this one's is made while the next does."""
+        delivery = self._delivery
         steps = self._steps(batch)
         all_new = all(seat.request.streamed and seat.request.dry_at is None for seat in batch)
         for seat in batch:
             seat.state = SeatState.LAUNCHED
         collect = self.metrics.timed("steps", partial(self._loop.launch, [seat.run for seat in batch], steps))
         self._deliver()
-        early = self._decode(batch) if all_new and self._codec_in_background else None  # straight behind the steps
+        alone = len(self._seats) == 1
+        # A first frame goes straight behind its step, and is delivered before any further steps can slow it down.
+        early = delivery.decode(batch, alone=alone) if all_new and delivery.background else None
         self.metrics.timed("steps", collect)
         if early is not None:
-            self._receive(early)
-        self._decoding = self._decode(batch)
+            delivery.receive(early)
+        delivery.pending = delivery.decode(batch, alone=alone)
         self._requeue(batch)
-        if all_new or not (self._codec_in_background and any(self._decoding.counts)):
+        if all_new or not delivery.busy:
             self._deliver()
 
     def _steps(self, batch: list[Seat[R]]) -> int:
@@ -292,51 +269,18 @@ class Scheduler(Generic[R]):
         streams = [seat for seat in batch if seat.request.streamed]
         if self._prefilling():
             return 1
-        if streams and len(batch) > 1 and self._shares_codec:
+        if streams and len(batch) > 1 and self._delivery.mixes:
             return self._pacing.shared_steps
-        self._aim(streams)
+        self._delivery.aim(streams, alone=len(self._seats) == 1)
         return min([POLL, *(seat.request.sink.steps_due(seat.chunk) or POLL for seat in streams)])
-
-    def _aim(self, seats: list[Seat[R]]) -> None:
-        alone = len(self._seats) == 1
-        for seat in seats:
-            seat.request.sink.aim_for(self._pacing.piece_steps(seat.request, alone=alone))
-
-    def _decode(self, batch: list[Seat[R]]) -> _Decoding[R]:
-        """Send the batch's new frames to the codec together, while they have their slots."""
-        seats = [seat for seat in batch if not seat.request.done]  # one of its chunks may have failed
-        self._aim(seats)
-        wanted = [seat.request.sink.spans(seat.chunk) for seat in seats]
-        spans = [span for own in wanted for span in own]
-        waveforms: Waveforms = list
-        if self._codec is not None and spans:
-            waveforms = self.metrics.timed("codec", partial(self._codec.launch, spans))
-        return _Decoding(seats, [len(own) for own in wanted], waveforms)
-
-    def _receive(self, decoding: _Decoding[R]) -> None:
-        """Wait for a batch's audio, and give it to the sinks."""
-        seats, counts, wait = decoding
-        waveforms = iter(self.metrics.timed("codec", wait) if any(counts) else ())
-        for seat, count in zip(seats, counts, strict=True):
-            if count:
-                seat.request.sink.receive(seat.chunk, list(islice(waveforms, count)))
 
     def _deliver(self) -> None:
         """Pass the last batch's pieces on, and end the requests that are complete."""
-        if self._decoding is None:
-            return
-        self._receive(self._decoding)
-        started = time.perf_counter()
-        requests = dict.fromkeys(seat.request for seat in self._decoding.seats if not seat.request.done)
-        for request in requests:
-            self._pacing.publish(request)
-        if any(self._decoding.counts):
-            self.metrics.add_time("finishing", started)
-        for request in requests:
+        for request in self._delivery.publish():
             reason = request.job.finish_reason
             if reason:
                 self._end(request, reason)
-        self._decoding = None
+        self._delivery.pending = None
 
     def _requeue(self, batch: list[Seat[R]]) -> None:
         """Free the slots of the runs that have ended, and move the others to the back, but for audio streams.
@@ -361,7 +305,7 @@ class Scheduler(Generic[R]):
         self._unseated.pop(request, None)
         self._open.pop(request, None)
         if self.idle:
-            self._decoding = None
+            self._delivery.pending = None
             self._pacing.rest()
             if self._on_idle is not None:
                 self._on_idle()
