@@ -9,6 +9,7 @@ LINE_BREAKS = "\n\r\v\f\x85\u2028\u2029"
 UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff"
 _NO_SPACE_NEEDED = re.compile(rf"[\s{UNSPACED}]")
 _IDEOGRAPHIC = re.compile(r"[\u2e80-\u312f\u3190-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]{2}")
+_WIDE_MARKS = tuple("。，、；：！？")  # each has its own space
 _WHITE_SPACE = re.compile(r"\s{2,}|[^\S ]")
 _NOT_LETTERS = re.compile(r"[\W_]+")
 _SCRIPTS = {
@@ -54,7 +55,7 @@ def unwrapped(text: str) -> str:
         if not any(character in LINE_BREAKS for character in space[0]):
             return space[0]
         sides = text[space.start() - 1 : space.start()] + text[space.end() : space.end() + 1]
-        return "" if _IDEOGRAPHIC.match(sides) else " "
+        return "" if _IDEOGRAPHIC.match(sides) or sides.startswith(_WIDE_MARKS) else " "
 
     return _WHITE_SPACE.sub(joint, text)
 

@@ -56,14 +56,15 @@ def gain(speech: np.ndarray, level: float | None) -> float:
     return _PEAK / peak if peak > 1e-6 else 1.0
 
 
-def joined(chunks: Sequence[np.ndarray], rate: int, pauses: Sequence[float]) -> np.ndarray:
+def joined(chunks: Sequence[np.ndarray], rate: int, pauses: Sequence[float] = ()) -> np.ndarray:
     """With a fade out, a pause and a fade in at each joint. `pauses` are the further seconds after each chunk."""
     edge = int(_EDGE * rate)
     parts = []
     for index, chunk in enumerate(chunks):
         fade = min(edge, len(chunk))
         if index:
-            parts.append(np.zeros(edge + round(pauses[index - 1] * rate), np.float32))
+            further = round(pauses[index - 1] * rate) if pauses else 0
+            parts.append(np.zeros(edge + further, np.float32))
         rise = fade if index else 0
         fall = fade if index < len(chunks) - 1 else 0
         parts.append(_faded(chunk, rise, fall))
