@@ -20,6 +20,7 @@ from .voices import Voices
 __all__ = ["Limits", "Service"]
 
 _RETRY = 1.0  # seconds between trials after a failure
+_LAZILY_NORMALIZED = ("共1元。", "あと1つです。")  # the rules for these load on first use, and hold the GIL meanwhile
 _HINTS = {"instruction": "male", "language": "en"}  # settings that clients send to any model, with a value to try
 
 
@@ -36,6 +37,9 @@ class Service:
         # This warms up, and refuses a bundle that cannot speak.
         self.first_speech = model.speak("Hello.", min_frames=1, max_frames=1)
         model.load_encoder()
+        if normalize == "auto":
+            for text in _LAZILY_NORMALIZED:
+                model.spoken_text(text, normalize=normalize)
         self.unused_hints = [name for name, value in _HINTS.items() if not _takes(model, name, value)]
         self.voices = Voices(model, voices)
         self.open = 0  # requests and contexts
