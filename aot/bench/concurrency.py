@@ -98,7 +98,7 @@ def bench_concurrency(
 def _server(bundle: str, options: list[str]) -> Iterator[int]:
     command, environment = module_command("__main__")
     environment.pop("FRAMEKILN_API_KEY", None)
-    command += ["serve", bundle, "--port", "0", *options]
+    command += ["serve", bundle, "--port", "0", "--no-log-requests", *options]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout is not None

@@ -6,7 +6,6 @@ from .chunks import Boundary, Chunk
 from .cuts import Count, cuts_to_fit
 from .reading import Reading
 from .scripts import is_speakable, worth_saying
-from .sentences import whole_sentences as whole_sentences
 
 
 def pause_after(chunk: str) -> float:

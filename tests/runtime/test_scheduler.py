@@ -15,7 +15,7 @@ from framekiln.runtime.codecs.causal import CausalCodec
 from framekiln.runtime.scheduling.sinks import CodesSink
 from framekiln.runtime.stepwise import repetition
 from framekiln.runtime.stepwise.engine import Engine
-from framekiln.runtime.text.chunking import whole_sentences
+from framekiln.runtime.text.sentences import whole_sentences
 from framekiln.runtime.voice import RecentVoices
 
 TEXTS = (TEXT, "Bring bread.", "Sing hills the speech fires. Frame my after a glow. We hear birds at the old river.")

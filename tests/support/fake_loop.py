@@ -16,7 +16,7 @@ from framekiln.runtime.scheduling.protocols import Loop, Sink
 from framekiln.runtime.scheduling.requests import ScheduledRequest
 from framekiln.runtime.scheduling.scheduler import Scheduler
 from framekiln.runtime.scheduling.sinks import joined_audio
-from framekiln.runtime.text.chunking import whole_sentences
+from framekiln.runtime.text.sentences import whole_sentences
 
 ROWS = torch.zeros((1, 1), dtype=torch.int64)
 

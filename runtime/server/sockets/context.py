@@ -21,6 +21,7 @@ _BACKLOG = 16  # times the limit on a text: what may wait to be spoken
 _PAUSE = 0.24  # seconds between sentences, as a model leaves between chunks
 _NEXT_WORD = 0.2  # seconds that a sentence which seems to have ended waits for the word that would settle it
 _LONGEST_PIECE = 1.0  # seconds. A masked model's are cut, or clients would take the wait between them for the end
+_UNCUT = 2.0  # seconds, which a stepwise model's pieces stay within
 
 
 class Context(ABC):
@@ -145,6 +146,8 @@ def _pause_after(part: Passage) -> float:
 
 def _cut(piece: Audio) -> Iterator[Audio]:
     step = round(_LONGEST_PIECE * piece.sample_rate)
+    if piece.seconds <= _UNCUT:
+        step = piece.waveform.shape[1]
     while piece.waveform.shape[1] > step:
         yield Audio(piece.waveform[:, :step], piece.sample_rate)
         piece = replace(piece, waveform=piece.waveform[:, step:])
