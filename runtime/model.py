@@ -11,7 +11,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from ..artifacts.bundle import Bundle
+from ..artifacts.bundle import WEIGHTS, Bundle
 from ..artifacts.errors import Error, check_count
 from .audio import Audio, Clip, SoundWriter
 from .codecs.kinds import open_codec
@@ -191,7 +191,7 @@ class Model:
             check_writable(subtitles)
         self._resolve_voice(settings)
         chunks = self._need_prompts().chunks(check_text("The text", text), settings, self.encode_voice)
-        bundle = msgspec.json.encode((self.manifest.files.get("weights.safetensors"), self._plan))
+        bundle = msgspec.json.encode((self.manifest.files.get(WEIGHTS), self._plan))
         narrator = Narrator(chunks, settings, self._start_chunk, bundle, ahead=2 * self.slots, retries=retries)
         return narrator.write(Path(path), subtitles, codec.sample_rate, progress)
 

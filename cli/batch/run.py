@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from ...artifacts.bundle import WEIGHTS
 from ...artifacts.errors import Error
 from ...runtime.outfiles import exclusive
 from ..progress import progress_bar
@@ -113,7 +114,7 @@ class _Batch:
         self._audio = audio
         # Journals hold this hash, so what an option's default gives must stay out of it.
         given = sorted(item for item in settings.items() if item != ("normalize", "auto"))
-        shared = [model.manifest.files.get("weights.safetensors"), given]
+        shared = [model.manifest.files.get(WEIGHTS), given]
         salt = re.sub(" at 0x[0-9a-f]+", "", repr(shared))  # a function's address is no part of it
         self.hashes = {own.number: _hash((salt + own.content).encode()) for own in file.requests}
         self._bundle = _behaviour(model)

@@ -1,11 +1,12 @@
 """A text cut into chunks of a budget, each a slice of it: whole sentences where they fit, and else parts of one."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from .chunks import Boundary, Chunk
 from .cuts import Count, cuts_to_fit
 from .reading import Reading
-from .scripts import is_speakable, worth_saying
+from .scripts import speakable_groups, worth_saying
 
 
 def pause_after(chunk: str) -> float:
@@ -39,13 +40,5 @@ def _packed(reading: Reading, count: Count, budget: int) -> Iterator[str]:
 
 
 def _parts(sentence: str, count: Count, budget: int) -> list[str]:
-    starts = [0]
-    start = 0
-    speaks = False
-    for end in cuts_to_fit(sentence, count, budget):
-        if is_speakable(sentence[start:end]):
-            if speaks:
-                starts.append(start)
-            speaks = True
-        start = end
-    return [sentence[start:end] for start, end in zip(starts, [*starts[1:], len(sentence)], strict=True)]
+    cuts = pairwise([0, *cuts_to_fit(sentence, count, budget)])
+    return ["".join(group) for group in speakable_groups(sentence[start:end] for start, end in cuts)]

@@ -10,7 +10,7 @@ from .checks import check_text
 from .chunks import BLOCK_PAUSES, SPEAKER, Boundary, Chunk, Share
 from .markdown import plain_blocks
 from .normalizer import Needs, Normalizer
-from .scripts import after_transcript, is_speakable, letters, unwrapped
+from .scripts import after_transcript, is_speakable, letters, speakable_groups, unwrapped
 from .sentences import Passage, sentences_of
 
 
@@ -93,17 +93,9 @@ def _rewritten(text: str, normalize: Callable[[str], object]) -> str:
 
 
 def _as_written(text: str, ending: Boundary, language: str | None) -> list[Sentence]:
-    """Marks with no word among them go with the sentence before, or at the start with the one after."""
-    groups: list[list[Passage]] = [[]]
-    speaks = False
-    for passage in sentences_of(text, language):
-        if is_speakable(passage):
-            if speaks:
-                groups.append([])
-            speaks = True
-        groups[-1].append(passage)
-    if not speaks:
+    if not is_speakable(text):
         return []
+    groups = speakable_groups(sentences_of(text, language))
     slices = ["".join(group) for group in groups]
     boundaries = [*(max(passage.boundary for passage in group) for group in groups[:-1]), ending]
     return [Sentence(own, own, boundary) for own, boundary in zip(slices, boundaries, strict=True)]

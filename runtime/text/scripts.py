@@ -1,8 +1,12 @@
 """What differs from one writing system to another."""
 
 import re
+from collections.abc import Iterable
+from typing import TypeVar
 
 import regex
+
+Slice = TypeVar("Slice", bound=str)
 
 LINE_BREAKS = "\n\r\v\f\x85\u2028\u2029"
 # Thai, Lao, Tibetan, Myanmar, Khmer, Chinese and Japanese are written without spaces between words.
@@ -29,6 +33,19 @@ _SHORTEST = 12  # letters: about three words, or four Chinese characters
 
 def is_speakable(text: str) -> bool:
     return any(character.isalnum() for character in text)
+
+
+def speakable_groups(slices: Iterable[Slice]) -> list[list[Slice]]:
+    """Marks with no word among them go with the slice before, or at the start with the one after."""
+    groups: list[list[Slice]] = [[]]
+    speaks = False
+    for text in slices:
+        if is_speakable(text):
+            if speaks:
+                groups.append([])
+            speaks = True
+        groups[-1].append(text)
+    return groups
 
 
 def letters(text: str) -> int:
