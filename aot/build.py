@@ -26,7 +26,7 @@ from .backends.compiling import Progress, Task, obtain, plan_build, tasks_of
 from .backends.registry import AUTO, BACKENDS, DEFAULT, usable
 from .checks.verdicts import Verdict, recall, remember, verdict_facts
 from .codec_dtype import measured, presumed
-from .order import Device, Location, Order
+from .order import Adapters, Device, Location, Order
 from .selection import fastest
 
 Placed = dict[torch.device, list[Build]]  # more than one where they are to be measured against each other
@@ -37,6 +37,9 @@ def build(
     output: Location,
     *,
     codec: Location | None = None,
+    adapter: Adapters | None = None,
+    weights: Location | None = None,
+    recipe: Location | None = None,
     device: Device | Iterable[Device] | None = None,
     dtype: str | torch.dtype | None = None,
     state_dtype: str | torch.dtype | None = None,
@@ -57,13 +60,12 @@ def build(
     defaults to `auto` for a half-precision model on a GPU, and otherwise to float32. A list of `pin` dictionaries gives
     a sampling variant for each, and an empty one pins nothing. If `model` is a bundle, the output is that bundle with
     these devices, buckets and variants added. `jobs` is the number of compilers at a time. `progress` is called with a
-    line of text at each step.
+    line of text at each step. `adapter` is one or several, each alone or in a pair with its weight.
     """
     dtypes = {"dtype": dtype, "state_dtype": state_dtype, "codec_dtype": codec_dtype}
     shape = {"batch": batch, "context": context, "pin": pin, "quantize": quantize, "only": only}
-    order = Order.check(
-        model, output, codec=codec, device=device, backend=backend, random_weights=random_weights, **dtypes, **shape
-    )
+    parts = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe, "random_weights": random_weights}
+    order = Order.check(model, output, device=device, backend=backend, **parts, **dtypes, **shape)
     return run_build(order, progress or (lambda _: None), jobs)
 
 

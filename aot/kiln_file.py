@@ -24,6 +24,9 @@ _KEYS: dict[str, Any] = {
     "model": str | list[str],
     "output": str,
     "codec": str,
+    "adapter": str | list[str],
+    "weights": str,
+    "recipe": str,
     "device": str | list[str],
     "dtype": str | list[str],
     "state_dtype": str,
@@ -132,6 +135,12 @@ class _Reader:
         shared["pin"] = [self._presets[name] for name in _listed(values.get("sampling", []))]
         if shared.get("codec", "none") != "none":
             shared["codec"] = self._located(shared["codec"])
+        adapters = check_option("adapter", shared.get("adapter", []))
+        shared["adapter"] = [(self._located(location), weight) for location, weight in adapters]
+        if "weights" in shared and self._beside(shared["weights"]).is_file():  # or else it is one of the model's files
+            shared["weights"] = self._beside(shared["weights"])
+        if "recipe" in shared:
+            shared["recipe"] = self._beside(shared["recipe"])
         axes = [axis for axis in _AXES if axis in values]
         for choice in product(*(_listed(values[axis]) for axis in axes)):
             own = dict(zip(axes, choice, strict=True))

@@ -16,7 +16,7 @@ from ..recipes.families import Prepared, prepare
 from ..runtime.execution.weights import WeightReader
 from .checks.measures import BOUNDS, relative, worst
 from .codec_dtype import presumed
-from .order import Location
+from .order import Adapters, Location, check_option
 
 
 def read_like(
@@ -24,6 +24,9 @@ def read_like(
     model: Location,
     codec: Location | None = None,
     *,
+    adapter: Adapters | None = None,
+    weights: Location | None = None,
+    recipe: Location | None = None,
     exact: bool = False,
     convert: Callable[[Prepared, str], Prepared] = presumed,
 ) -> Prepared:
@@ -41,6 +44,9 @@ def read_like(
         only_frame=not plan.decoder.backbone,
         state_dtype=None if plan.decoder.recurrent == "float32" else plan.decoder.recurrent,
         quantize_heads=any("head_scale" in program.inputs for program in plan.programs.values()),
+        adapters=check_option("adapter", adapter or ()),
+        weights=None if weights is None else check_option("weights", weights),
+        recipe=None if recipe is None else check_option("recipe", recipe),
     )
     prepared = prepare(os.fspath(model), options)
     if exact:

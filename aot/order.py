@@ -1,7 +1,10 @@
 """What a user asks to have built, checked as far as it can be without the model or the hardware."""
 
+import math
 import os
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -20,6 +23,7 @@ from .backends.registry import AUTO, BACKENDS
 
 Location = str | os.PathLike[str]
 Device = str | torch.device
+Adapters = Location | tuple[Location, float] | Iterable[Location | tuple[Location, float]]
 _CHOICES: dict[str, Iterable[str]] = {
     "backend": (*BACKENDS, AUTO),
     "dtype": ("float32", "bfloat16", "float16"),
@@ -52,7 +56,7 @@ class Order:
         on_gpu = given.get("backend") == "tensorrt" or (torch.cuda.is_available() and given.get("backend") != "onnx")
         devices = given.get("device") or (torch.device("cuda" if on_gpu else "cpu"),)
         shaping = ("codec", "dtype", "state_dtype", "codec_dtype", "context", "quantize", "only", "random_weights")
-        fixed = [name for name in shaping if given.get(name)]
+        fixed = [name for name in (*shaping, "adapter", "weights", "recipe") if given.get(name)]
         extends = is_bundle(model)
         if extends and fixed:
             raise Error(
@@ -70,6 +74,9 @@ class Order:
             quantize=given.get("quantize"),
             only_frame=bool(given.get("only")),
             state_dtype=given.get("state_dtype"),
+            adapters=given.get("adapter", ()),
+            weights=given.get("weights"),
+            recipe=given.get("recipe"),
         )
         return cls(
             os.fspath(model),
@@ -93,7 +100,10 @@ def check_option(name: str, value: Any) -> Any:
             return tuple(sorted({check_count("Each batch size", size, 1, MOST_BATCH) for size in several}))
         case "context":
             return check_count("context", value, 2, MOST_CONTEXT)
-        case "codec":
+        case "adapter":
+            is_pair = len(several) == 2 and isinstance(several[1], int | float)
+            return tuple(map(_adapter, [several] if is_pair else several))
+        case "codec" | "weights" | "recipe":
             user_path(value)
             return os.fspath(value)
         case "device":
@@ -110,3 +120,20 @@ def check_option(name: str, value: Any) -> Any:
         if value not in _CHOICES[name]:
             raise unknown(name.replace("backend", "back end"), value, _CHOICES[name])
     return value
+
+
+def _adapter(given: Any) -> tuple[str, float]:
+    """An adapter and its weight, from a pair, from `LOCATION:WEIGHT`, or from a location alone."""
+    if isinstance(given, list | tuple) and len(given) == 2:
+        location, weight = given
+    elif user_path(given).exists() or not (
+        weighted := re.fullmatch(r"(.+):\s*([-+.,\d][-+.,\deE]*)", os.fspath(given))
+    ):
+        location, weight = given, 1.0
+    else:
+        location, weight = weighted.groups()
+    user_path(location)
+    with suppress(TypeError, ValueError):
+        if math.isfinite(float(weight)):
+            return os.fspath(location), float(weight)
+    raise Error(f"The weight of the adapter {location} must be a number, such as 0.5, not {weight!r}.")

@@ -17,7 +17,7 @@ from .backends.compiling import Progress
 from .build import report_reading
 from .codec_dtype import measured
 from .matching import read_like
-from .order import Device, Location
+from .order import Adapters, Device, Location
 
 
 def rebind(
@@ -26,6 +26,9 @@ def rebind(
     output: Location,
     *,
     codec: Location | None = None,
+    adapter: Adapters | None = None,
+    weights: Location | None = None,
+    recipe: Location | None = None,
     device: Device | None = None,
     progress: Progress | None = None,
 ) -> Path:
@@ -44,7 +47,8 @@ def rebind(
     opened.check_intact()
     check_replaceable(target)
     report(f"Reading {model}")
-    prepared = read_like(opened, model, codec, convert=partial(measured, device=runnable[0][1], report=report))
+    read = partial(read_like, opened, model, adapter=adapter, weights=weights, recipe=recipe)
+    prepared = read(codec, convert=partial(measured, device=runnable[0][1], report=report))
     report_reading(prepared, report)
     places = {old.builds.index(build): place for build, place in runnable}
     with new_folder(target, check_replaceable) as root:
@@ -53,7 +57,7 @@ def rebind(
         assembly.copy(opened, old.program_files)
         assembly.add_weights(prepared)
         builds = [msgspec.structs.replace(build, verification=[]) for build in old.builds]
-        exact = partial(read_like, opened, model, exact=True) if old.plan.quantize else None
+        exact = partial(read, exact=True) if old.plan.quantize else None
         assembly.finish(new_manifest(prepared, builds), places, exact)
     for index, build in enumerate(builds):
         if index not in places:

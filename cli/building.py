@@ -11,7 +11,7 @@ import typer
 
 from ..artifacts.errors import Error
 from ..artifacts.paths import user_path
-from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print_table
+from .shared import Adapters, AsJson, BundlePath, Device, Recipe, Weights, note, numbers, print_json, print_table
 
 if TYPE_CHECKING:
     from ..aot.matrix import Planned
@@ -26,6 +26,9 @@ def build(
     ] = "kiln.toml",
     output: Annotated[Path | None, _OUTPUT] = None,
     codec: Annotated[str | None, typer.Option(help="A hub id, a folder or `none`. Default: the model's own.")] = None,
+    adapter: Adapters = None,
+    weights: Weights = None,
+    recipe: Recipe = None,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N, or several with commas. Default: a GPU if there is one.")
     ] = None,
@@ -66,6 +69,9 @@ def build(
     """Compile a model into a bundle, and check it against the eager model. With no MODEL, build kiln.toml."""
     options: dict[str, Any] = {
         "codec": codec,
+        "adapter": adapter or None,
+        "weights": weights,
+        "recipe": recipe,
         "device": device,
         "dtype": dtype,
         "state_dtype": state_dtype,
@@ -106,14 +112,18 @@ def rebind(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder, of the bundle's shape.")],
     output: Annotated[Path, _OUTPUT],
     codec: Annotated[str | None, typer.Option(help="A hub id or a folder. Default: keep the bundle's.")] = None,
+    adapter: Adapters = None,
+    weights: Weights = None,
+    recipe: Recipe = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Put a fine-tune's weights under a bundle's compiled programs, and check the result. Needs no compiler."""
     from ..aot.rebind import rebind as rebind_bundle
 
+    parts: dict[str, Any] = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe}
     with _timed([output], "Rebound", as_json):
-        rebind_bundle(bundle, model, output, codec=codec, device=device, progress=note)
+        rebind_bundle(bundle, model, output, device=device, progress=note, **parts)
 
 
 @contextmanager

@@ -20,6 +20,12 @@ BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder made
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
 Slots = Annotated[int | None, typer.Option(help="Requests under way at once. Default: the largest bucket.")]
 LowMemory = Annotated[bool, typer.Option("--low-memory", help="OmniVoice: hold only weights between requests.")]
+Adapters = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODEL[:WEIGHT]", help="A LoRA to merge in: a hub id, a folder or a file. May be repeated."),
+]
+Weights = Annotated[str | None, typer.Option(metavar="FILE", help="The weights, where a repository holds several.")]
+Recipe = Annotated[str | None, typer.Option(metavar="FILE.py", help="Your own recipe. Default: the model type's.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _LONGEST_TRANSCRIPT = 2**20  # bytes
 NORMALIZE_METAVAR = "auto|none|MODULE:FUNCTION"

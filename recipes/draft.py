@@ -48,6 +48,9 @@ class Options:
     only_frame: bool = False
     state_dtype: DType | None = None
     quantize_heads: bool = True  # whether `quantize` covers a frame's heads; a rebind does as its bundle did
+    adapters: tuple[tuple[str, float], ...] = ()  # to merge into the checkpoint, each with its weight
+    weights: str | None = None  # the file of weights, where a repository holds several
+    recipe: str | None = None  # a Python file, in place of the model type's recipe
     limits: list[int] = field(default_factory=list, init=False, compare=False, repr=False)  # that the recipe has named
 
     def context_within(self, longest: int, usual: int = 2048) -> int:

@@ -17,6 +17,7 @@ from .checkpoint import Checkpoint, Outline
 from .codecs.registry import is_codec
 from .draft import Draft, Options
 from .models import edgerock, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5
+from .recipe_file import load_recipe
 from .released import open_checkpoint
 
 Recipe = Callable[[Checkpoint, Draft], Plan]
@@ -52,7 +53,7 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
     model_type = checkpoint.config.get("model_type")
     if is_codec(model_type):
         raise Error(f"{model} is a codec. Build a speech model, and give this one with --codec.")
-    recipe, plugin = _find_recipe(model_type)
+    recipe, plugin = (load_recipe(options.recipe), options.recipe) if options.recipe else _find_recipe(model_type)
     draft = Draft(options)
     with torch.device("meta") if outline else nullcontext():
         plan = recipe(Outline(checkpoint) if outline else checkpoint, draft)
