@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..audio import Audio
 from ..codecs.protocol import AudioCodec, Span, windows
-from ..voice import RecentVoices, check_codes
+from ..voice import RecentVoices, Voice, check_codes
 from .driver import Driver
 
 T = TypeVar("T")
@@ -33,6 +33,9 @@ class StandaloneCodec:
         """[channels, samples] -> codes [frames, codebooks]. A clip that was encoded lately is known by its samples."""
         with self._encoding:
             return self._voices.codes(waveform, self._encode).clone()
+
+    def voice(self, waveform: Tensor, transcript: str | None, level: float | None) -> Voice:
+        return Voice(self.encode(waveform), transcript, self._codec.spec.fingerprint, level)
 
     def load_encoder(self) -> None:
         if self._give_back is None:
