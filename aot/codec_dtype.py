@@ -70,7 +70,7 @@ def _outputs(prepared: Prepared, device: torch.device) -> Tensors:
 def _signal_to_noise(found: Tensors, exact: Tensors) -> float | None:
     """In dB, of the decoder's samples or the encoder's latents, whichever is worse. None if they are not finite."""
     ratios = [_EXACT_DB]
-    for name in ("codec.audio", "codec.latents"):
+    for name in exact.keys() & {"codec.audio", "codec.latents"}:
         signal = exact[name].double().norm().item()
         noise = (found[name].double() - exact[name].double()).norm().item()
         if not math.isfinite(noise):

@@ -30,8 +30,8 @@ from .program import (
 __all__ = [
     "BATCH", "FORMAT", "Artifact", "Build", "Call", "Channel", "Check", "Codec", "CodecKind", "Column", "Count",
     "DType", "Decoder", "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Pins", "Plan",
-    "Program", "Prompt", "Record", "Rows", "StateKind", "StateSpec", "Stop", "Target", "TensorSpec", "Tokens",
-    "form_name", "spell_pins",
+    "Program", "Prompt", "Record", "Rows", "SpeakerEncoder", "StateKind", "StateSpec", "Stop", "Target", "TensorSpec",
+    "Tokens", "form_name", "spell_pins",
 ]  # fmt: skip
 
 FORMAT = 2
@@ -77,6 +77,14 @@ class Encoder(Record, frozen=True):
     dilations: tuple[Count, ...]  # of the residual units after HuBERT
 
 
+class SpeakerEncoder(Record, frozen=True):
+    """A log mel and an ECAPA-TDNN, which the runtime runs itself on a clip. Its layout is in the weights."""
+
+    weights: dict[str, str]
+    width: Count  # of an embedding
+    fingerprint: str  # an embedding means something only to the model that was trained with this encoder
+
+
 class Codec(Record, frozen=True):
     """Turns codes into audio and clips into codes. Its `kind` says by which routines.
 
@@ -100,6 +108,9 @@ class Codec(Record, frozen=True):
     pads_clips: bool = False  # whether a clip's last, partial frame is encoded too
     dtype: DType = "float32"  # of its transformers' matrices and rings
     half_precision_db: float | None = None  # the signal-to-noise ratio against float32, if the build measured it
+    encodes: bool = True  # whether it has its encoder, for which a model that takes no clips has no use
+    longest_clip: Index = 0  # frames that its encoder takes; 0 for any number
+    speaker_encoder: SpeakerEncoder | None = None  # the model's own, which gives each clip an embedding too
 
 
 class Target(Record, frozen=True):
@@ -183,8 +194,13 @@ class Build(Record, frozen=True):
     toolchains: dict[str, dict[str, str]]  # for each back end, what else went into its keys
     artifacts: list[Artifact]
     overlapping: tuple[str, ...] = ()  # kernels that wait for the previous one themselves; see runtime.overlap
-    verification: list[Check] = []  # empty if these programs have not yet run with these weights
+    verification: list[Check] = []
     timings: dict[str, dict[str, float]] = {}  # if they were chosen by speed: each artifact's ms a call, by back end
+
+    @property
+    def checked(self) -> bool:
+        """Whether these programs have passed their checks with these weights. A recorded figure is no check."""
+        return any(check.bound is not None for check in self.verification)
 
     @property
     def files(self) -> set[str]:

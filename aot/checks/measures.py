@@ -39,13 +39,17 @@ def finding(name: str, measure: str, error: float, bound: float | None) -> Check
 
 
 def compare_codec(found: Tensors, wanted: Tensors, dtype: str) -> list[Check]:
-    """The quantiser is float32 whatever the `dtype`."""
-    audio, latents, residuals = (
-        relative(found[f"codec.{name}"], wanted[f"codec.{name}"]) for name in ("audio", "latents", "residuals")
-    )
-    agreed = (found["codec.chosen"] == wanted["codec.chosen"]) & (residuals <= BOUNDS["float32"])
-    return [
-        worst("codec audio", [audio], BOUNDS[dtype]),
-        worst("codec latents", [latents], BOUNDS[dtype]),
-        Check("codec codes", "share that differ", 1 - agreed.double().mean().item(), 0.02),
-    ]
+    """Of the parts that both have. The quantiser and a speaker encoder are float32 whatever the `dtype`."""
+    both = found.keys() & wanted.keys()
+
+    def error(name: str) -> Tensor:
+        return relative(found[f"codec.{name}"], wanted[f"codec.{name}"])
+
+    checks = [worst("codec audio", [error("audio")], BOUNDS[dtype])]
+    if "codec.latents" in both:
+        agreed = (found["codec.chosen"] == wanted["codec.chosen"]) & (error("residuals") <= BOUNDS["float32"])
+        checks.append(worst("codec latents", [error("latents")], BOUNDS[dtype]))
+        checks.append(Check("codec codes", "share that differ", 1 - agreed.double().mean().item(), 0.02))
+    if "codec.embedding" in both and found["codec.embedding"].shape == wanted["codec.embedding"].shape:
+        checks.append(worst("speaker embedding", [error("embedding")], BOUNDS["float32"]))
+    return checks
