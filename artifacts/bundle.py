@@ -24,6 +24,8 @@ WEIGHTS = "weights.safetensors"
 GOLDEN = "golden.safetensors"
 CURE = "Copy the bundle again, or rebuild it."
 _HASHED_AT_LOAD = 2**30  # about a second's work; beyond it, only `verify` reads a safetensors file's tensors
+_DIGITS = 64  # of a digest
+_WRAPPING = re.compile(r"[\s\ufeff\u200b'\"`]")  # what comes along with one that is copied from a page, a file or JSON
 _UNKNOWN = re.compile("Object contains unknown field|Invalid enum value|Invalid value")  # as msgspec words them
 
 
@@ -41,20 +43,34 @@ class Bundle:
     name: str = "BUNDLE"  # as the user gave it, for messages
     edited: bool = False
     repository: Repository | None = None  # files are fetched as they are needed, so other targets' never are
-    _hashed: set[str] = field(default_factory=set, init=False, compare=False)  # files found sound, each read once
+    digest: str = ""  # of the manifest as it was read; a draft has none
+    expected: str | None = None  # the digest, if the user named it; pass it on wherever the bundle is opened again
+    # The files found sound, as they then stood. Each is read once, unless it changes.
+    _hashed: dict[str, tuple[int, ...]] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
-        """Read the manifest of a folder or a hub id. `check_intact` comes later, so that a misfit is named first."""
+    def open(cls, path: str | os.PathLike[str], expect: str | None = None) -> "Bundle":
+        """Read the manifest of a folder or a hub id. `check_intact` comes later, so that a misfit is named first.
+
+        With `expect`, a digest, any other bundle is refused now, and every file is read and checked in full.
+        """
+        expected = None if expect is None else parse_digest(expect)
         repository = Repository(str(path), MANIFEST) if is_hub_id(path) else None
         root = repository.folder if repository else surviving(user_path(path).absolute())
         try:
             document = json.loads((root / MANIFEST).read_bytes())  # takes a BOM too
             version = msgspec.convert(document, _Header).format
+            checksum = document.pop("checksum", None)
+            digest = _digest(document)
+            if expected not in (None, digest):
+                raise Error(
+                    f"{path} is not the expected bundle: its digest is {digest}, not {expected}. None of its code was "
+                    "loaded. Fetch the bundle that you meant, or expect this digest if you trust this one."
+                )
             if not 1 <= version <= FORMAT:
                 cure = "Upgrade framekiln." if version > FORMAT else CURE
                 raise Error(f"{path} has bundle format {version}; this framekiln reads 1 to {FORMAT}. {cure}")
-            edited = document.pop("checksum", None) != _checksum(document)
+            edited = checksum != digest
             if version == 1:
                 _migrate(document)
             manifest = _convert(document, path, intact=not edited)
@@ -69,7 +85,10 @@ class Bundle:
             ) from error
         except (ValueError, RecursionError) as error:
             raise Error(f"{root / MANIFEST} is damaged or is not a bundle's manifest: {error}. {CURE}") from error
-        return cls(root, manifest, os.fspath(path), edited, repository)
+        bundle = cls(root, manifest, os.fspath(path), edited, repository, digest, expected)
+        if expected:
+            bundle.check_files()
+        return bundle
 
     def check_intact(self) -> None:
         if self.edited:
@@ -80,29 +99,50 @@ class Bundle:
             self.file(name)
 
     def file(self, name: str, *, quick: bool = False) -> Path:
-        """Return the path of a listed file, having checked it. If `quick`, only the header of a large one."""
+        """Return the path of a listed file, having checked it.
+
+        If `quick`, only the header of a large one is checked, unless the bundle was opened by its digest.
+        """
         self.check_intact()
         record = self.manifest.files.get(name)
         path = self.root / name
         if record is None:
             raise Error(f"The manifest of {self.root} does not list {name}. {CURE}")
-        if name in self._hashed:
-            return path
-        if self.repository:
+        if self.repository and name not in self._hashed:
             self.repository.download(name)
         try:
-            size = path.stat().st_size
+            status = path.stat()
+            size = status.st_size
+            standing = (status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns)
+            if self._hashed.get(name) == standing:
+                return path
             if size != record.size:
                 raise Error(f"{path} has {size} bytes where the manifest says {record.size}. {CURE}")
-            whole = not quick or size <= _HASHED_AT_LOAD
+            whole = not quick or self.expected is not None or size <= _HASHED_AT_LOAD
             matches = file_digest(path) == record.sha256 if whole else _header_digest(path) == record.header_sha256
         except OSError as error:
             raise Error(f"Cannot read {path}: {error.strerror}. {CURE}") from error
         if not matches:
             raise Error(f"{path} does not match its checksum. {CURE}")
         if whole:
-            self._hashed.add(name)
+            self._hashed[name] = standing
         return path
+
+
+def parse_digest(given: object) -> str:
+    """The lower-case digits of a digest as a person pasted it. Nothing that names less than one bundle is taken."""
+    digits = _WRAPPING.sub("", given).lower().removeprefix("sha256:") if isinstance(given, str) else None
+    if digits is None:
+        fault = f"is of type {type(given).__name__}, not a string"
+    elif not digits:
+        fault = "is empty, perhaps from a variable that is not set"
+    elif not re.fullmatch("[0-9a-f]+", digits):
+        fault = f"{digits[: 2 * _DIGITS]!r} is not hexadecimal"
+    elif len(digits) != _DIGITS:
+        fault = f"has {len(digits)} digits"
+    else:
+        return digits
+    raise Error(f"The expected digest {fault}. Give all {_DIGITS} digits that `framekiln inspect BUNDLE` prints.")
 
 
 def _convert(document: dict[str, Any], path: str | os.PathLike[str], *, intact: bool) -> Manifest:
@@ -125,13 +165,17 @@ def _migrate(document: dict[str, Any]) -> None:
         raise ValueError(f"it is not in format 1 ({error!r})") from error
 
 
-def inspect(bundle: str | os.PathLike[str]) -> dict[str, Any]:
-    """Describe a bundle from its manifest. No native code loads, so this works on any machine."""
-    opened = Bundle.open(bundle)
+def inspect(bundle: str | os.PathLike[str], *, expect: str | None = None) -> dict[str, Any]:
+    """Describe a bundle from its manifest. No native code loads, so this works on any machine.
+
+    Its `digest` is what `expect` takes, here and in `load`. Only with that are the other files read.
+    """
+    opened = Bundle.open(bundle, expect)
     opened.check_intact()
     manifest = opened.manifest
     plan = opened.manifest.plan
     description = {
+        "digest": opened.digest,
         "format": manifest.format,
         "framekiln": manifest.framekiln,
         "family": plan.family,
@@ -178,7 +222,7 @@ def describe_file(path: Path) -> File:
 
 def write_manifest(root: Path, manifest: Manifest | dict[str, Any]) -> None:
     document = msgspec.to_builtins(manifest)
-    (root / MANIFEST).write_text(json.dumps(document | {"checksum": _checksum(document)}, indent=1) + "\n")
+    (root / MANIFEST).write_text(json.dumps(document | {"checksum": _digest(document)}, indent=1) + "\n")
 
 
 def check_replaceable(path: Path) -> None:
@@ -202,8 +246,11 @@ def check_replaceable(path: Path) -> None:
         raise Error(f"{path} holds {stray}, which is not part of the bundle. Move it away, or choose another output.")
 
 
-def _checksum(document: object) -> str:
-    """Layout does not count. The order of keys does, since a program's inputs are passed by position."""
+def _digest(document: object) -> str:
+    """The manifest has every file's checksum, so this names the whole bundle.
+
+    Layout does not count. The order of keys does, since a program's inputs are passed by position.
+    """
     return hashlib.sha256(json.dumps(document, separators=(",", ":")).encode()).hexdigest()
 
 

@@ -8,7 +8,7 @@ import typer
 
 from ..artifacts.errors import Error, VerificationError
 from ..artifacts.manifest import Build, Check, spell_pins
-from .shared import AsJson, BundlePath, Device, note, numbers, print_json, print_table
+from .shared import AsJson, BundlePath, Device, Expect, note, numbers, print_json, print_table
 
 if TYPE_CHECKING:
     from ..aot.bench.concurrency import Load
@@ -36,18 +36,19 @@ def verify(
     verifying.require_passed(checks, "Do not deploy this bundle.")
 
 
-def inspect(bundle: BundlePath, as_json: AsJson = False) -> None:
+def inspect(bundle: BundlePath, expect: Expect = None, as_json: AsJson = False) -> None:
     """Describe a bundle, without loading its code."""
     from ..artifacts import bundle as bundles
     from ..artifacts.target import describe
 
-    found = bundles.inspect(bundle)
+    found = bundles.inspect(bundle, expect=expect)
     if as_json:
         print_json(found)
         return
     codec = found["codec"]
     facts = {
         "Model": f"{found['source']} ({found['family']}{', random weights' if found['random_weights'] else ''})",
+        "Digest": found["digest"],
         "Built by": f"framekiln {found['framekiln']}, format {found['format']}",
         "Weights": found["dtype"] + (f", layers in {found['quantize']}" if found["quantize"] else ""),
         **({"State": found["state_dtype"]} if found["state_dtype"] else {}),

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -19,6 +20,7 @@ from .shared import (
     AsJson,
     BundlePath,
     Device,
+    Expect,
     LowMemory,
     Slots,
     load_model,
@@ -66,6 +68,7 @@ def speak(
     device: Device = None,
     slots: Slots = None,
     low_memory: LowMemory = False,
+    expect: Expect = None,
     **options: object,
 ) -> None:
     """Speak a text into a sound file. If a long one is interrupted, the same command resumes it.
@@ -81,7 +84,7 @@ def speak(
         file = read_requests(source)
         if not speaking.is_one_text(file, output):
             speaking.check_batch(output, ending, subtitles, show_text)
-            model = load_model(bundle, device, slots, low_memory=low_memory)
+            model = load_model(bundle, device, slots, low_memory=low_memory, expect=expect)
             if output is None:
                 speaking.preview_requests(model, file, settings)
             else:
@@ -90,7 +93,7 @@ def speak(
     path = text_file or source
     words = _text(speaking.not_a_file(text)) if path is None else read_text_file(path).strip()
     speaking.check_outputs(output, ending, subtitles, many=options["n"] is not None)
-    model = load_model(bundle, device, slots, low_memory=low_memory)
+    model = load_model(bundle, device, slots, low_memory=low_memory, expect=expect)
     settings = with_normalizer(model, settings)
     for chunk in model.spoken_text(words, **settings) if show_text else ():
         if output is not None:
@@ -118,6 +121,7 @@ def generate(
     device: Device = None,
     slots: Slots = None,
     low_memory: LowMemory = False,
+    expect: Expect = None,
     as_json: AsJson = False,
     **options: object,
 ) -> None:
@@ -140,9 +144,12 @@ def generate(
 
     if slots is None and source is None and single and Bundle.open(bundle).manifest.plan.decoder.frames is None:
         slots = 1  # all that one answer uses, where a large bucket's would take most of a GPU
-    model = load_model(bundle, device, slots, low_memory=low_memory)
+    model = load_model(bundle, device, slots, low_memory=low_memory, expect=expect)
     if file is not None and output is not None:
-        generate_file(model, file, output, settings)
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):  # its counts are for people
+            generate_file(model, file, output, settings)
+        if as_json:
+            print_json({"results": str(output)})
         return
     settings = with_normalizer(model, settings)
     if model.manifest.plan.decoder.frames is None and single and not as_json:

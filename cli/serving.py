@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from ..artifacts.errors import Error
-from .shared import BundlePath, Device, LowMemory, Normalize, Slots, load_model, normalizer, note
+from .shared import BundlePath, Device, Expect, LowMemory, Normalize, Slots, load_model, normalizer, note
 
 
 def serve(
@@ -49,6 +49,7 @@ def serve(
     drain: Annotated[int, typer.Option(metavar="SECONDS", help="How long requests may go on after SIGTERM.")] = 30,
     low_memory: LowMemory = False,
     device: Device = None,
+    expect: Expect = None,
 ) -> None:
     """Serve OpenAI's and Cartesia's speech APIs from a bundle, with a page to try them."""
     try:
@@ -63,7 +64,7 @@ def serve(
     rewrite = normalizer(normalize)
     _allow_many_connections()
     with _bound(host, port) as listener:
-        model = load_model(bundle, device, slots, low_memory=low_memory)
+        model = load_model(bundle, device, slots, low_memory=low_memory, expect=expect)
         app = create_app(
             model,
             voices=voices,

@@ -3,11 +3,13 @@
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
 
+from ..artifacts.bundle import parse_digest
 from ..artifacts.errors import Error, UnknownError
 from ..runtime.settings.rules import NORMALIZERS
 from ..runtime.text.files import read_text_file
@@ -16,7 +18,19 @@ from .process import write_output
 if TYPE_CHECKING:
     from ..runtime.model import Model
 
+
+def _checked_digest(given: str | None) -> str | None:
+    """A bad digest is refused as the options are read, before any slow work."""
+    return None if given is None else parse_digest(given)
+
+
+def digest_option(about: str) -> Any:
+    return typer.Option(metavar="DIGEST", callback=_checked_digest, help=about)
+
+
 BundlePath = Annotated[str, typer.Argument(metavar="BUNDLE", help="A folder made by `framekiln build`, or a hub id.")]
+Expect = Annotated[str | None, digest_option("Refuse any bundle but the one with this digest, which `inspect` prints.")]
+ExpectBaseline = Annotated[str | None, digest_option("The same, for the bundle that it is compared with.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.")]
 Slots = Annotated[int | None, typer.Option(help="Requests under way at once. Default: the largest bucket.")]
 LowMemory = Annotated[bool, typer.Option("--low-memory", help="OmniVoice: hold only weights between requests.")]
@@ -26,7 +40,8 @@ Adapters = Annotated[
 ]
 Weights = Annotated[str | None, typer.Option(metavar="FILE", help="The weights, where a repository holds several.")]
 Recipe = Annotated[str | None, typer.Option(metavar="FILE.py", help="Your own recipe. Default: the model type's.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result, or the error, as JSON.")]
+JSON_PRINTED = ContextVar("JSON_PRINTED", default=False)  # by this command, whose output is then complete
 _LONGEST_TRANSCRIPT = 2**20  # bytes
 NORMALIZE_METAVAR = "auto|none|MODULE:FUNCTION"
 Normalize = Annotated[
@@ -39,10 +54,10 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def load_model(bundle: str, device: str | None, slots: int | None = None, *, low_memory: bool = False) -> "Model":
+def load_model(bundle: str, device: str | None, slots: int | None, *, low_memory: bool, expect: str | None) -> "Model":
     from ..runtime.model import load
 
-    model = load(bundle, device, slots, low_memory=low_memory)
+    model = load(bundle, device, slots, low_memory=low_memory, expect=expect)
     if model.manifest.random_weights:
         note("warning: this bundle has random weights, so its output is noise.")
     return model
@@ -62,6 +77,7 @@ def warn_if_cut(finish_reason: str | None, option: str) -> None:
 def print_json(value: object) -> None:
     """In UTF-8, whatever the locale is."""
     content = msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+    JSON_PRINTED.set(True)
     if hasattr(sys.stdout, "buffer"):
         sys.stdout.flush()
         write_output(content)

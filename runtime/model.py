@@ -49,14 +49,16 @@ def load(
     prefill_chunk: int | None = None,
     *,
     low_memory: bool = False,
+    expect: str | None = None,
 ) -> "Model":
     """Load a bundle from a folder or a hub id, and capture its graphs.
 
-    A bundle holds native code: load only one that you trust as a program.
+    A bundle holds native code: load only one that you trust as a program. With `expect`, the digest that `inspect`
+    gives, any other bundle is refused before its code loads, and every file is checked in full.
     `slots` is how many requests can be under way at once. `prefill_chunk` is how many prompt rows go through at a time.
     With `low_memory`, a masked model captures no graphs and gives its activations' memory back between requests.
     """
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle, expect)
     check_options(opened.manifest.plan, prefill_chunk, low_memory)  # before the slow part
     check_not_forked(on_cpu=device == "cpu" or all(build.target.device == "cpu" for build in opened.manifest.builds))
     executor = compiled_executor(opened, *choose_build(opened, device))
@@ -265,7 +267,7 @@ class Model:
             check_text("The transcript", transcript)
         waveform, level = self._need_prompts().prepare_clip(clip, spec, preprocess)
         assert self._standalone is not None
-        return Voice(self._standalone.encode(waveform), transcript, spec.fingerprint, level)
+        return self._standalone.voice(waveform, transcript, level)
 
     def load_encoder(self) -> None:
         """Load what `encode_voice` needs, which its first call otherwise does. With `low_memory` it does nothing."""
