@@ -12,7 +12,7 @@ from .errors import Error, HubError
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _DENIED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-_WEIGHTS = (".safetensors", ".bin")
+_WEIGHTS = (".safetensors", ".bin", ".pt")
 
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
@@ -28,15 +28,26 @@ def has_hub_form(name: str) -> bool:
 
 
 class Repository:
-    """One commit of a repository: the one that its `first` file came from."""
+    """One commit of a repository: the one that its `first` file came from, or else one of the `others`."""
 
-    def __init__(self, name: str, first: str) -> None:
+    def __init__(self, name: str, first: str, *others: str) -> None:
         self._name = name
         self._id, _, revision = name.partition("@")
         self._revision = revision or None
         self._outage: BaseException | None = None  # why the hub is out of reach, once it has been
-        self.folder = self.download(first).parent
+        self.folder = self._snapshot((first, *others))
         self._revision = self.folder.name
+
+    def _snapshot(self, files: tuple[str, ...]) -> Path:
+        failures = []
+        for file in files:
+            try:
+                return self.download(file).parents[file.count("/")]
+            except HubError as error:
+                if _status(error.__cause__ or error) in _DENIED:
+                    raise
+                failures.append(error)
+        raise failures[0]
 
     def download(self, file: str) -> Path:
         try:
@@ -54,8 +65,8 @@ class Repository:
         While the hub is out of reach, an earlier download stands for the repository. If that lacks a file that is
         `needed`, or has no weights at all, the outage is the error.
         """
-        if self._listing is not None:
-            return self.download(file) if file in self._listing else None
+        if self.listing is not None:
+            return self.download(file) if file in self.listing else None
         if (self.folder / file).is_file():
             return self.folder / file
         if self._outage is None:
@@ -74,8 +85,18 @@ class Repository:
             raise self._failure(file, self._outage) from self._outage
         return None
 
+    def header(self, file: str) -> dict[str, tuple[str, list[int]]] | None:
+        """The dtype and shape of each tensor in a safetensors file, with no download. None if the hub does not say."""
+        from huggingface_hub import parse_safetensors_file_metadata
+
+        try:
+            tensors = parse_safetensors_file_metadata(self._id, file, revision=self._revision).tensors
+        except Exception:
+            return None
+        return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
     @cached_property
-    def _listing(self) -> set[str] | None:
+    def listing(self) -> set[str] | None:
         """Every file's name. None if the hub does not say; each file is then asked for, which shows the cause."""
         from huggingface_hub import list_repo_files
 
