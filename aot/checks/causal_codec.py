@@ -14,6 +14,8 @@ def codec_inputs(plan: Plan, spec: Codec) -> Tensors:
     generator = torch.Generator().manual_seed(0)
     frames = 2 * spec.max_chunk - 1
     codes = torch.randint(spec.codebook_size, (spec.window + frames + 1, spec.codebooks), generator=generator)
+    if not spec.encodes:
+        return {"codec.codes": codes}
     samples = frames * spec.hop
     if spec.pads_clips:
         samples -= 2 * spec.hop // 3
@@ -39,13 +41,17 @@ def codec_outputs(executor: Executor, spec: Codec, inputs: Tensors) -> Tensors:
     for index, own in enumerate(codes.split(piece)):
         beside = [Span(0, 3 * index, codes[-3:])] if codec.mixes else []
         pieces.append(codec.decode_many([*beside, Span(1, index * piece, own)])[-1])
-    audio = torch.cat(pieces, dim=1)
+    outputs = {"codec.audio": torch.cat(pieces, dim=1).T.reshape(len(codes), -1)}
+    if not spec.encodes or "codec.clip" not in inputs:  # the inputs may be those of another bundle
+        return outputs
+    embedding = codec.embed(inputs["codec.clip"])
+    if embedding is not None:
+        outputs["codec.embedding"] = embedding[None]
     rounds = [
         executor.routine(f"codec.quantize.{k}", State(plan, 1, device))(x=inputs[f"codec.x.{k}"].to(device, copy=True))
         for k in range(spec.codebooks)
     ]
-    return {
-        "codec.audio": audio.T.reshape(len(codes), -1),
+    return outputs | {
         "codec.latents": torch.cat(list(codec.latents(inputs["codec.clip"]))).cpu(),
         "codec.chosen": torch.stack([values["code"] for values in rounds]).cpu(),
         "codec.residuals": torch.stack([values["x"] for values in rounds]).cpu(),

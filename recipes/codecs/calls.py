@@ -1,16 +1,18 @@
-"""The calls that causal codecs are put together from: projections and windowed transformers."""
+"""The calls that causal codecs are put together from: lookups, projections and windowed transformers."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from msgspec import structs
 from torch import Tensor
 
 from ...artifacts.manifest import Call, Dimension, StateSpec
 from ..draft import SLOTS, Draft, floats, ids
 from ..programs import Project, WindowBlock
+from ..stacks import embedding
 
 TOKENS = {"count": Dimension(typical=64, most=2**15)}
 SEQUENCES = {"sequences": Dimension(typical=16, most=64, gpu_only=True)}  # each has an equal share of the rows
@@ -31,6 +33,18 @@ class Window:
     max_chunk: int  # frames a call
 
 
+def add_split_lookup(draft: Draft, tables: Sequence[Tensor], projections: Sequence[Tensor]) -> None:
+    """Add `codec.lookup` for a quantiser that has one output projection for its first table, and one for the others.
+
+    They are folded into the tables. A final row of zeros leaves a codebook out.
+    """
+    latents = [
+        F.pad(table.double() @ projections[min(k, 1)].double().T, (0, 0, 0, 1)) for k, table in enumerate(tables)
+    ]
+    lookup, _ = embedding(draft, "codec.lookup", latents, torch.float32)
+    draft.routines["codec.lookup"] = [lookup]
+
+
 def project(
     draft: Draft, scope: str, weight: Tensor, bias: Tensor | None = None, rows: Mapping[str, Dimension] = TOKENS
 ) -> Call:
@@ -43,9 +57,9 @@ def project(
 
 
 def window_blocks(
-    draft: Draft, scope: str, layers: Iterable[Mapping[str, Tensor]], window: Window, eps: float
+    draft: Draft, scope: str, layers: Iterable[Mapping[str, Tensor]], window: Window, block: WindowBlock
 ) -> list[Call]:
-    """A causal transformer with LayerNorm and GELU, whose keys and values lie in rings."""
+    """A causal transformer, whose keys and values lie in rings."""
     size = 2 * len(window.frequencies)
     constants = {"frequencies": window.frequencies, "clock": torch.tensor([window.tokens, window.length])}
     shared = draft.add_weights(scope, constants)
@@ -56,7 +70,6 @@ def window_blocks(
     most = max(SEQUENCES["sequences"].most, min(_MOST_FRAMES, TOKENS["count"].most // window.tokens))
     sequences = {"sequences": structs.replace(SEQUENCES["sequences"], most=most)}
     sizes = TOKENS | sequences | SLOTS | {"capacity": Dimension(1200, LONGEST_RING)}
-    block = WindowBlock("gelu", eps)
     calls = []
     for index, layer in enumerate(layers):
         width = len(layer["norm1"])

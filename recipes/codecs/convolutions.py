@@ -5,14 +5,26 @@ product or after it, so a few compiled programs serve all the layers of a codec.
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...artifacts.manifest import Call, Dimension, StateSpec
+from ...artifacts.manifest import Call, Dimension, StateSpec, TensorSpec
 from ...kernels.convolution import ring_capacity
 from ..draft import SLOTS, Draft, floats, ids
-from ..programs.codec import Activation, GatherTaps, PadEnd, ResidualUnit
+from ..programs import Tensors
+from ..programs.codec import (
+    Activation,
+    ConvNextBlock,
+    Convolution,
+    GatherTaps,
+    PadEnd,
+    ResidualUnit,
+    SnakeConvolution,
+    SnakeSamples,
+    SnakeUnit,
+)
 from .calls import LONGEST_RING, PLACES, SEQUENCES, WIDEST, project
 
 ROWS = {"count": Dimension(typical=2048, most=2**18)}
@@ -29,6 +41,20 @@ _TAP_INPUTS = {
     "lags": ids("taps"),
     "history": ids("history"),
 }
+_INNER = {"inner": Dimension(typical=64, most=WIDEST)}
+_WIDE_INPUTS = {"wide": floats("inner", "taps", "width"), "wide_bias": floats("inner")}
+_POINTWISE_INPUTS = {"pointwise": floats("width", "inner"), "pointwise_bias": floats("width")}
+
+
+class Snake(NamedTuple):
+    """The activation `x + gain * sin(frequency * x) ** 2`, with a value of each for every channel."""
+
+    frequency: Tensor
+    gain: Tensor
+
+    def before(self, matrix: str) -> dict[str, Tensor]:
+        """Its tensors, under the names by which a program finds them."""
+        return {f"{matrix}_{name}": tensor for name, tensor in self._asdict().items()}
 
 
 class Convolutions:
@@ -73,15 +99,26 @@ class Convolutions:
         bias: Tensor | None,
         *,
         stride: int,
-        activation: Activation = "none",
+        activation: Activation | Snake = "none",
         groups: int = 1,
     ) -> None:
         """A transposed convolution that gives `stride` rows for each. `weight` is [in, out / groups, kernel]."""
         weight = _ungrouped(weight, groups)
         taps = weight.shape[2] // stride
-        self._gather(scope, weight.shape[0], taps, 1, activation, repeats_edge=False)
-        matrix = weight.unflatten(2, (taps, stride)).flip(2).permute(3, 1, 2, 0).flatten(2).flatten(0, 1)
-        self.calls.append(project(self._draft, scope, matrix, None if bias is None else bias.repeat(stride), ROWS))
+        wide = weight.unflatten(2, (taps, stride)).flip(2).permute(3, 1, 2, 0).flatten(0, 1)
+        biases = torch.zeros(len(wide)) if bias is None else bias.repeat(stride)
+        if isinstance(activation, Snake):
+            tensors = {"wide": wide, "wide_bias": biases, **activation.before("wide")}
+            inputs = _WIDE_INPUTS | dict.fromkeys(activation.before("wide"), floats("width"))
+            self._whole("codec.snake", SnakeConvolution(), scope, tensors, wide.shape[1:], inputs)
+        else:
+            self._gather(scope, weight.shape[0], taps, 1, activation, repeats_edge=False)
+            self.calls.append(project(self._draft, scope, wide.flatten(1), biases, ROWS))
+        self.rate *= stride
+
+    def split_rows(self, scope: str, matrix: Tensor, bias: Tensor, stride: int) -> None:
+        """A transposed convolution whose kernel is its stride, as a `matrix` [stride * out, in]. It has no history."""
+        self.calls.append(project(self._draft, scope, matrix, bias, ROWS))
         self.rate *= stride
 
     def residual_unit(
@@ -90,30 +127,35 @@ class Convolutions:
         wide: tuple[Tensor, Tensor],
         pointwise: tuple[Tensor, Tensor],
         *,
-        activation: Activation,
+        activation: Activation | tuple[Snake, Snake],
         dilation: int = 1,
     ) -> None:
         """Add to the signal what two convolutions make of it. Each is a weight and a bias."""
-        _, width, taps = wide[0].shape
         tensors = {
             "wide": wide[0].transpose(1, 2),
             "wide_bias": wide[1],
             "pointwise": pointwise[0][:, :, 0],
             "pointwise_bias": pointwise[1],
         }
-        inputs = _TAP_INPUTS | {
-            "wide": floats("inner", "taps", "width"),
-            "wide_bias": floats("inner"),
-            "pointwise": floats("width", "inner"),
-            "pointwise_bias": floats("width"),
-        }
-        weights, state = self._ring(scope, width, taps, dilation, repeats_edge=False)
-        weights |= self._draft.add_weights(scope, tensors, torch.float32)
-        sizes = ROWS | _WIDTH | _TAPS | SEQUENCES | SLOTS | {"inner": Dimension(typical=64, most=WIDEST)}
-        unit = ResidualUnit(activation)
-        self.calls.append(
-            self._draft.call("codec.residual", unit, inputs, weights, state=state, dimensions=sizes, width=width)
-        )
+        inputs = _WIDE_INPUTS | _POINTWISE_INPUTS
+        span = tensors["wide"].shape[1:]
+        if isinstance(activation, str):
+            self._whole("codec.residual", ResidualUnit(activation), scope, tensors, span, inputs, dilation)
+            return
+        for snake, matrix, size in zip(activation, ("wide", "pointwise"), ("width", "inner"), strict=True):
+            tensors |= snake.before(matrix)
+            inputs |= dict.fromkeys(snake.before(matrix), floats(size))
+        self._whole("codec.snake_unit", SnakeUnit(), scope, tensors, span, inputs, dilation)
+
+    def convnext_block(self, scope: str, depthwise: tuple[Tensor, Tensor], mlp: Tensors, eps: float) -> None:
+        """`depthwise` is a weight [width, 1, kernel] and a bias. `mlp` has `norm`, `up` and `down`, with biases."""
+        tensors = {"depthwise": depthwise[0][:, 0].T, "depthwise_bias": depthwise[1], **mlp}
+        self._whole("codec.convnext", ConvNextBlock(eps), scope, tensors, tensors["depthwise"].shape)
+
+    def to_samples(self, scope: str, weight: Tensor, bias: Tensor, snake: Snake) -> None:
+        """The last convolution, to one channel that is clamped to [-1, 1]. `weight` is [1, in, kernel]."""
+        tensors = {"wide": weight[0].T, "wide_bias": bias, **snake.before("wide")}
+        self._whole("codec.samples", SnakeSamples(), scope, tensors, tensors["wide"].shape)
 
     def pad_end(self, scope: str, width: int, hop: int, *, repeats_edge: bool = False) -> None:
         """Pad the signal from where the routine's `length` samples end, as a strided convolution's input is padded."""
@@ -122,6 +164,32 @@ class Convolutions:
         self.calls.append(
             self._draft.call("codec.pad", PadEnd(), inputs, weights, dimensions=ROWS | _WIDTH, width=width)
         )
+
+    def _whole(
+        self,
+        name: str,
+        layer: Convolution,
+        scope: str,
+        tensors: Tensors,
+        span: torch.Size,
+        dynamic: Mapping[str, TensorSpec] | None = None,
+        dilation: int = 1,
+    ) -> None:
+        """Call a program that gathers `span` [taps, width] for each row and finishes the layer itself.
+
+        `dynamic` gives its tensors' named sizes. Without them it is compiled for this layer's.
+        """
+        taps, width = span
+        weights, state = self._ring(scope, width, taps, dilation, repeats_edge=False)
+        weights |= self._draft.add_weights(scope, tensors, torch.float32)
+        if dynamic:
+            inputs = _TAP_INPUTS | dict(dynamic)
+            sizes = ROWS | _WIDTH | _TAPS | SEQUENCES | SLOTS | _INNER
+        else:
+            inputs = {"x": floats("count", width), **PLACES}
+            inputs["ring"] = floats("slots", 1, "capacity", width)
+            sizes = ROWS | {"capacity": _TAPS["capacity"]} | SEQUENCES | SLOTS
+        self.calls.append(self._draft.call(name, layer, inputs, weights, state=state, dimensions=sizes, width=width))
 
     def _gather(
         self, scope: str, width: int, taps: int, spacing: int, activation: Activation, repeats_edge: bool

@@ -15,17 +15,26 @@ from ...artifacts.manifest import Call, Codec, Dimension
 from ..checkpoint import Checkpoint
 from ..draft import Draft, floats
 from ..layers import Depth, Positive, Size, check_heads, layer_norm, linear, rope_frequencies
-from ..programs.codec import QuantizeNearest
-from ..stacks import embedding
-from .calls import LONGEST_RING, SEQUENCES, TOKENS, WIDEST, Window, fingerprint, project, window_blocks
+from ..programs.codec import QuantizeNearest, WindowBlock
+from .calls import (
+    LONGEST_RING,
+    SEQUENCES,
+    TOKENS,
+    WIDEST,
+    Window,
+    add_split_lookup,
+    fingerprint,
+    project,
+    window_blocks,
+)
 from .convolutions import ROWS, Convolutions
-from .needs import Needs
+from .needs import Needs, check_rules
 
 MODEL_TYPE = "mimi"
-_MAX_CHUNK = 8
+MAX_CHUNK = 8
 _TOKENS_A_FRAME = 2  # the transformers run at twice the frame rate
 _LEAST_USAGE = 1e-5
-_Small = Annotated[int, msgspec.Meta(ge=1, le=32)]
+Small = Annotated[int, msgspec.Meta(ge=1, le=32)]
 
 
 class _Rope(msgspec.Struct):
@@ -33,7 +42,7 @@ class _Rope(msgspec.Struct):
     rope_theta: Positive | None = None
 
 
-class _Config(msgspec.Struct):
+class Config(msgspec.Struct):
     """The defaults are the released codec's."""
 
     sampling_rate: Size = 24000
@@ -42,12 +51,12 @@ class _Config(msgspec.Struct):
     hidden_size: Size = 512
     num_filters: Size = 64
     num_residual_layers: Annotated[int, msgspec.Meta(ge=1, le=4)] = 1
-    upsampling_ratios: Annotated[tuple[_Small, ...], msgspec.Meta(min_length=1, max_length=8)] = (8, 6, 5, 4)
-    kernel_size: _Small = 7
-    last_kernel_size: _Small = 3
-    residual_kernel_size: _Small = 3
+    upsampling_ratios: Annotated[tuple[Small, ...], msgspec.Meta(min_length=1, max_length=8)] = (8, 6, 5, 4)
+    kernel_size: Small = 7
+    last_kernel_size: Small = 3
+    residual_kernel_size: Small = 3
     dilation_growth_rate: Annotated[int, msgspec.Meta(ge=1, le=4)] = 2
-    compress: _Small = 2
+    compress: Small = 2
     use_causal_conv: bool = True
     use_conv_shortcut: bool = False
     pad_mode: Literal["constant"] = "constant"
@@ -81,11 +90,11 @@ class _Config(msgspec.Struct):
 
 
 def add_codec(checkpoint: Checkpoint, draft: Draft, needs: Needs) -> Codec:
-    config = checkpoint.read_config(_Config)
+    config = checkpoint.read_config(Config)
     needs.check(checkpoint, config.num_quantizers, config.codebook_size, config.sampling_rate / config.hop)
     _check(checkpoint, config)
     tables = [_codebook(checkpoint, config, k) for k in range(needs.codebooks)]
-    _add_lookup(checkpoint, draft, config, tables)
+    add_split_lookup(draft, tables, _projections(checkpoint, "output_proj", config.hidden_size, config.codebook_dim))
     draft.routines["codec.decode"] = _decoder(checkpoint, draft, config)
     draft.routines["codec.encode"] = _encoder(checkpoint, draft, config)
     _add_quantizer(checkpoint, draft, config, tables)
@@ -99,13 +108,33 @@ def add_codec(checkpoint: Checkpoint, draft: Draft, needs: Needs) -> Codec:
         hop=config.hop,
         codebooks=needs.codebooks,
         codebook_size=config.codebook_size,
-        max_chunk=_MAX_CHUNK,
+        max_chunk=MAX_CHUNK,
         window=-(-config.sliding_window // _TOKENS_A_FRAME),
         pads_clips=True,
     )
 
 
-def _check(checkpoint: Checkpoint, config: _Config) -> None:
+def add_encoder(checkpoint: Checkpoint, draft: Draft, config: Config, codebooks: int, frames: int) -> None:
+    """Add the encoder and the quantiser alone, for a codec with another decoder. Its attention spans `frames`."""
+    _check(checkpoint, config)
+    widened = msgspec.structs.replace(config, sliding_window=frames * _TOKENS_A_FRAME)
+    draft.routines["codec.encode"] = _encoder(checkpoint, draft, widened)
+    _add_quantizer(checkpoint, draft, config, [_codebook(checkpoint, config, k) for k in range(codebooks)])
+
+
+def mean_rows(checkpoint: Checkpoint, prefix: str, sums: str, rows: int, width: int) -> Tensor:
+    """A codebook [rows, width]. The checkpoint has the running sums that training left, under the name `sums`."""
+    totals = checkpoint.take(f"{prefix}.{sums}", rows, width).float()
+    usage = checkpoint.take(f"{prefix}.cluster_usage", rows).float()
+    return totals / usage.clamp(min=_LEAST_USAGE)[:, None]
+
+
+def scaled(checkpoint: Checkpoint, layer: str, branch: str, matrix: Tensor) -> Tensor:
+    """The last matrix of a transformer layer's branch, with that branch's layer scale folded in."""
+    return checkpoint.take(f"{layer}.{branch}_layer_scale.scale", len(matrix)).float()[:, None] * matrix.float()
+
+
+def _check(checkpoint: Checkpoint, config: Config) -> None:
     most_samples = ROWS["count"].most // SEQUENCES["sequences"].most
     widest = max(config.deepest * max(config.upsampling_ratios), config.hidden_size * config.kernel_size)
     rules = {
@@ -125,22 +154,20 @@ def _check(checkpoint: Checkpoint, config: _Config) -> None:
             config.codebook_dim == config.vector_quantization_hidden_dimension
         ),
     }
-    for rule, holds in rules.items():
-        if not holds:
-            raise checkpoint.unsupported(rule)
+    check_rules(checkpoint, rules)
 
 
-def _decoder(checkpoint: Checkpoint, draft: Draft, config: _Config) -> list[Call]:
+def _decoder(checkpoint: Checkpoint, draft: Draft, config: Config) -> list[Call]:
     width = config.hidden_size
     groups = config.upsample_groups
-    routine = Convolutions(draft, 1, _MAX_CHUNK)
+    routine = Convolutions(draft, 1, MAX_CHUNK)
     weight = checkpoint.take("upsample.conv.weight", width, width // groups, 2 * _TOKENS_A_FRAME)
     routine.upsample("codec.upsample", weight, None, stride=_TOKENS_A_FRAME, groups=groups)
     routine.calls += _transformer(checkpoint, draft, config, "decoder_transformer")
 
     # The layers are numbered as in a `Sequential`, where each ELU takes a number too.
     channels = config.deepest
-    routine.convolve("codec.decoder.0", *_conv(checkpoint, "decoder.layers.0", channels, width, config.kernel_size))
+    routine.convolve("codec.decoder.0", *conv(checkpoint, "decoder.layers.0", channels, width, config.kernel_size))
     number = 2
     for stride in config.upsampling_ratios:
         prefix = f"decoder.layers.{number}.conv"
@@ -150,27 +177,27 @@ def _decoder(checkpoint: Checkpoint, draft: Draft, config: _Config) -> list[Call
         routine.upsample(f"codec.decoder.{number}", weight, bias, stride=stride, activation="elu")
         _residual_units(checkpoint, routine, config, "decoder", number + 1, channels)
         number += config.num_residual_layers + 2
-    last = _conv(checkpoint, f"decoder.layers.{number}", 1, channels, config.last_kernel_size)
+    last = conv(checkpoint, f"decoder.layers.{number}", 1, channels, config.last_kernel_size)
     routine.convolve(f"codec.decoder.{number}", *last, activation="elu")
     return routine.calls
 
 
-def _encoder(checkpoint: Checkpoint, draft: Draft, config: _Config) -> list[Call]:
+def _encoder(checkpoint: Checkpoint, draft: Draft, config: Config) -> list[Call]:
     width = config.hidden_size
     channels = config.num_filters
-    routine = Convolutions(draft, config.hop, _MAX_CHUNK)
-    routine.convolve("codec.encoder.0", *_conv(checkpoint, "encoder.layers.0", channels, 1, config.kernel_size))
+    routine = Convolutions(draft, config.hop, MAX_CHUNK)
+    routine.convolve("codec.encoder.0", *conv(checkpoint, "encoder.layers.0", channels, 1, config.kernel_size))
     number = 1
     for stride in reversed(config.upsampling_ratios):
         _residual_units(checkpoint, routine, config, "encoder", number, channels)
         number += config.num_residual_layers + 1
         scope = f"codec.encoder.{number}"
         routine.pad_end(scope, channels, config.hop)
-        strided = _conv(checkpoint, f"encoder.layers.{number}", 2 * channels, channels, 2 * stride)
+        strided = conv(checkpoint, f"encoder.layers.{number}", 2 * channels, channels, 2 * stride)
         routine.convolve(scope, *strided, stride=stride, activation="elu")
         channels *= 2
         number += 1
-    last = _conv(checkpoint, f"encoder.layers.{number + 1}", width, channels, config.last_kernel_size)
+    last = conv(checkpoint, f"encoder.layers.{number + 1}", width, channels, config.last_kernel_size)
     routine.convolve(f"codec.encoder.{number + 1}", *last, activation="elu")
 
     routine.calls += _transformer(checkpoint, draft, config, "encoder_transformer")
@@ -180,68 +207,60 @@ def _encoder(checkpoint: Checkpoint, draft: Draft, config: _Config) -> list[Call
     return routine.calls
 
 
-def _conv(checkpoint: Checkpoint, prefix: str, out: int, channels: int, kernel: int) -> tuple[Tensor, Tensor]:
+def conv(checkpoint: Checkpoint, prefix: str, out: int, channels: int, kernel: int) -> tuple[Tensor, Tensor]:
     return checkpoint.take(f"{prefix}.conv.weight", out, channels, kernel), checkpoint.take(f"{prefix}.conv.bias", out)
 
 
 def _residual_units(
-    checkpoint: Checkpoint, routine: Convolutions, config: _Config, side: str, first: int, channels: int
+    checkpoint: Checkpoint, routine: Convolutions, config: Config, side: str, first: int, channels: int
 ) -> None:
     inner = channels // config.compress
     for unit in range(config.num_residual_layers):
         prefix = f"{side}.layers.{first + unit}.block"
         routine.residual_unit(
             f"codec.{side}.{first + unit}",
-            _conv(checkpoint, f"{prefix}.1", inner, channels, config.residual_kernel_size),
-            _conv(checkpoint, f"{prefix}.3", channels, inner, 1),
+            conv(checkpoint, f"{prefix}.1", inner, channels, config.residual_kernel_size),
+            conv(checkpoint, f"{prefix}.3", channels, inner, 1),
             activation="elu",
             dilation=config.dilation_growth_rate**unit,
         )
 
 
-def _transformer(checkpoint: Checkpoint, draft: Draft, config: _Config, prefix: str) -> list[Call]:
+def _transformer(checkpoint: Checkpoint, draft: Draft, config: Config, prefix: str) -> list[Call]:
     heads = config.num_attention_heads
     size = config.head_dim or check_heads(checkpoint, config.hidden_size, heads)
     base = (config.rope_parameters or _Rope()).rope_theta or config.rope_theta
-    window = Window(heads, rope_frequencies(base, size), _TOKENS_A_FRAME, config.sliding_window, _MAX_CHUNK)
+    window = Window(heads, rope_frequencies(base, size), _TOKENS_A_FRAME, config.sliding_window, MAX_CHUNK)
     layers = (
         _layer(checkpoint, f"{prefix}.layers.{index}", config, heads * size)
         for index in range(config.num_hidden_layers)
     )
-    return window_blocks(draft, f"codec.{prefix}", layers, window, config.norm_eps)
+    return window_blocks(draft, f"codec.{prefix}", layers, window, WindowBlock("gelu", config.norm_eps))
 
 
-def _layer(checkpoint: Checkpoint, prefix: str, config: _Config, attended: int) -> dict[str, Tensor]:
-    """Its two layer scales are folded into the matrices before them."""
+def _layer(checkpoint: Checkpoint, prefix: str, config: Config, attended: int) -> dict[str, Tensor]:
     width = config.hidden_size
     inner = config.intermediate_size
-
-    def scaled(matrix: str, scale: str, columns: int) -> Tensor:
-        factors = checkpoint.take(f"{prefix}.{scale}_layer_scale.scale", width).float()
-        return factors[:, None] * checkpoint.take(f"{prefix}.{matrix}.weight", width, columns).float()
-
+    out = checkpoint.take(f"{prefix}.self_attn.o_proj.weight", width, attended)
+    down = checkpoint.take(f"{prefix}.mlp.fc2.weight", width, inner)
     projections = {f"{prefix}.self_attn.{part}_proj": attended for part in "qkv"}
     return {
         **layer_norm(checkpoint, f"{prefix}.input_layernorm", width, "norm1"),
         **linear(checkpoint, "qkv", projections, width, bias=False),
-        "out": scaled("self_attn.o_proj", "self_attn", attended),
+        "out": scaled(checkpoint, prefix, "self_attn", out),
         **layer_norm(checkpoint, f"{prefix}.post_attention_layernorm", width, "norm2"),
         "up": checkpoint.take(f"{prefix}.mlp.fc1.weight", inner, width),
-        "down": scaled("mlp.fc2", "mlp", inner),
+        "down": scaled(checkpoint, prefix, "mlp", down),
     }
 
 
-def _codebook(checkpoint: Checkpoint, config: _Config, k: int) -> Tensor:
-    """[codebook_size, codebook_dim]. The checkpoint has the running sums that training left."""
+def _codebook(checkpoint: Checkpoint, config: Config, k: int) -> Tensor:
     layer = (
         "semantic_residual_vector_quantizer.layers.0"
         if k == 0
         else f"acoustic_residual_vector_quantizer.layers.{k - 1}"
     )
-    prefix = f"quantizer.{layer}.codebook"
-    sums = checkpoint.take(f"{prefix}.embed_sum", config.codebook_size, config.codebook_dim).float()
-    usage = checkpoint.take(f"{prefix}.cluster_usage", config.codebook_size).float()
-    return sums / usage.clamp(min=_LEAST_USAGE)[:, None]
+    return mean_rows(checkpoint, f"quantizer.{layer}.codebook", "embed_sum", config.codebook_size, config.codebook_dim)
 
 
 def _projections(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> list[Tensor]:
@@ -252,17 +271,7 @@ def _projections(checkpoint: Checkpoint, name: str, rows: int, columns: int) -> 
     return [checkpoint.take(f"{prefix}.{name}.weight", rows, columns, 1)[:, :, 0].float() for prefix in prefixes]
 
 
-def _add_lookup(checkpoint: Checkpoint, draft: Draft, config: _Config, tables: list[Tensor]) -> None:
-    """The output projections are folded into the tables. A final row of zeros leaves a codebook out."""
-    projections = _projections(checkpoint, "output_proj", config.hidden_size, config.codebook_dim)
-    latents = [
-        F.pad(table.double() @ projections[min(k, 1)].double().T, (0, 0, 0, 1)) for k, table in enumerate(tables)
-    ]
-    lookup, _ = embedding(draft, "codec.lookup", latents, torch.float32)
-    draft.routines["codec.lookup"] = [lookup]
-
-
-def _add_quantizer(checkpoint: Checkpoint, draft: Draft, config: _Config, tables: list[Tensor]) -> None:
+def _add_quantizer(checkpoint: Checkpoint, draft: Draft, config: Config, tables: list[Tensor]) -> None:
     """The first round has both projections of the latent side by side. It quantises one, and passes the other on."""
     size = config.codebook_dim
     both = torch.cat(_projections(checkpoint, "input_proj", size, config.hidden_size))

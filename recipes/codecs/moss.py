@@ -19,7 +19,7 @@ from ...artifacts.manifest import Call, Codec
 from ..checkpoint import Checkpoint
 from ..draft import Draft, floats
 from ..layers import Depth, Positive, Size, check_heads, layer_norm, pairs_to_halves, rope_frequencies
-from ..programs import Quantize
+from ..programs import Quantize, WindowBlock
 from ..stacks import embedding
 from .calls import LONGEST_RING, TOKENS, WIDEST, Window, fingerprint, project, window_blocks
 from .needs import Needs
@@ -188,7 +188,7 @@ def _stage(
     frequencies = rope_frequencies(stage.max_period, check_heads(checkpoint, stage.d_model, stage.num_heads))
     window = Window(stage.num_heads, frequencies, tokens, length, max_chunk)
     layers = (_layer(checkpoint, f"{prefix}.transformer.layers.{index}", stage) for index in range(stage.num_layers))
-    return window_blocks(draft, f"codec.{prefix}", layers, window, 1e-5)
+    return window_blocks(draft, f"codec.{prefix}", layers, window, WindowBlock("gelu", 1e-5))
 
 
 def _layer(checkpoint: Checkpoint, prefix: str, stage: _Stage) -> dict[str, Tensor]:

@@ -8,10 +8,10 @@ from ...artifacts.manifest import Codec, CodecKind
 from ..checkpoint import Checkpoint, Outline, RandomCheckpoint, StoredCheckpoint
 from ..draft import Draft
 from ..released import HIGGS_CODEC, open_checkpoint
-from . import higgs, mimi, moss
+from . import higgs, mimi, moss, qwen3_tts
 from .needs import Needs
 
-_FOLDER = "audio_tokenizer"  # in which a model may carry its codec
+_FOLDER = "audio_tokenizer"  # in which a masked model may carry its codec
 
 
 class CodecRecipe(NamedTuple):
@@ -23,6 +23,7 @@ class CodecRecipe(NamedTuple):
 CODECS = {
     **dict.fromkeys(moss.MODEL_TYPES, CodecRecipe("a MOSS audio tokenizer", "causal", moss.add_codec)),
     mimi.MODEL_TYPE: CodecRecipe("Mimi", "causal", mimi.add_codec),
+    qwen3_tts.MODEL_TYPE: CodecRecipe("Qwen3-TTS's 12 Hz tokenizer", "causal", qwen3_tts.add_codec),
     higgs.MODEL_TYPE: CodecRecipe("a Higgs Audio v2 tokenizer", "bidirectional", higgs.add_codec),
 }
 
@@ -70,8 +71,8 @@ def _own(model: Checkpoint, default: str | None, needs: Needs) -> Checkpoint:
 
 
 def _carried_by(checkpoint: Checkpoint, needs: Needs) -> Checkpoint | None:
-    """Only the masked family's checkpoints come with their codec."""
-    if checkpoint.source is None or needs.kind != "bidirectional":
+    name = needs.folder or (_FOLDER if needs.kind == "bidirectional" else None)
+    if checkpoint.source is None or name is None:
         return None
-    folder = checkpoint.source.within(_FOLDER)
+    folder = checkpoint.source.within(name)
     return StoredCheckpoint(folder) if folder.find("config.json") else None

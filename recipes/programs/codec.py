@@ -1,7 +1,8 @@
-"""The codecs' programs. They are float32, but a `WindowBlock`'s matrices and rings may be in half precision."""
+"""The codecs' programs. They are float32, but for the matrices and rings that `codecs.halving` names."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, takewhile
 from typing import ClassVar, Literal
 
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from ...artifacts.manifest import StateKind
 from ...kernels.convolution import gather_taps, pad_end
+from ...kernels.linear.matvec import ACTIVATIONS, normalised
 from ...kernels.linear.operands import Operands, Weight
 from ...kernels.ops import Matmul, Ops
-from .base import Definition, Tensors
+from .base import Definition, Tensors, apply
 from .transformer import Block
 
 Activation = Literal["none", "elu"]  # of a convolution's input. Padding comes after it.
@@ -30,6 +32,22 @@ class WindowBlock(Block):
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
         return self._attend(ops.attend_ring, qkv, t, t["positions"], clock=t["clock"])
+
+
+@dataclass(frozen=True)
+class SwigluWindowBlock(WindowBlock):
+    """A `WindowBlock` with RMSNorm and SwiGLU."""
+
+    def product(self, ops: Ops) -> Matmul:
+        return partial(_unfused_in_float32, ops.matmul_invariant)
+
+
+def _unfused_in_float32(product: Matmul, operands: Operands) -> Tensor:
+    """A GPU's batch-invariant float32 product has neither RMSNorm nor SwiGLU in it."""
+    if operands.weight.dtype != torch.float32 or operands.norm_weight is None:
+        return product(operands)
+    bare = Operands(normalised(operands), operands.weight, operands.bias)
+    return ACTIVATIONS[operands.activation](product(bare))
 
 
 @dataclass(frozen=True)
@@ -72,26 +90,36 @@ class QuantizeNearest(Definition):
 
 
 @dataclass(frozen=True)
-class GatherTaps(Definition):
-    """The rows that a causal convolution reads, side by side, for a `Project` to finish.
+class Convolution(Definition):
+    """A program with a causal convolution in it, whose earlier rows lie in `ring`.
 
     `clock` is the signal's rows a frame, and whether its start is padded with its first row.
     """
 
-    activation: Activation
     writes: ClassVar[tuple[str, ...]] = ("ring",)
     tuned: ClassVar[bool] = False  # one program serves sizes that are far apart
 
     def state_kind(self, name: str, inputs: Collection[str]) -> StateKind | None:
         return "ring"
 
+    def taps(self, ops: Ops, t: Tensors, x: Tensor) -> Tensor:
+        """For each row of `x`, the rows that the convolution reads: [rows, taps * width]."""
+        rate, repeats_edge = t["clock"].unbind()
+        places = (t["slots"], t["positions"])
+        return gather_taps(x, t["ring"], *places, t["lags"], t["history"], rate, repeats_edge, ops.write)
+
+
+@dataclass(frozen=True)
+class GatherTaps(Convolution):
+    """The rows that a causal convolution reads, side by side, for a `Project` to finish."""
+
+    activation: Activation
+
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
         x = _ACTIVATIONS[self.activation](t["x"])
         if self.activation != "none":
             x = ops.stored(x)
-        rate, repeats_edge = t["clock"].unbind()
-        places = (t["slots"], t["positions"])
-        return (gather_taps(x, t["ring"], *places, t["lags"], t["history"], rate, repeats_edge, ops.write),)
+        return (self.taps(ops, t, x),)
 
 
 @dataclass(frozen=True)
@@ -103,6 +131,52 @@ class ResidualUnit(GatherTaps):
         wide = ops.matmul_invariant(Operands(taps, Weight(t["wide"].flatten(1)), t["wide_bias"]))
         inner = _ACTIVATIONS[self.activation](wide)
         return (ops.matmul_invariant(Operands(inner, Weight(t["pointwise"]), t["pointwise_bias"], residual=t["x"])),)
+
+
+def _snake(t: Tensors, matrix: str, x: Tensor) -> Tensor:
+    """The activation before the matrix of this name. Each channel has its own frequency and gain."""
+    return x + (x * t[f"{matrix}_frequency"]).sin().square() * t[f"{matrix}_gain"]
+
+
+@dataclass(frozen=True)
+class SnakeConvolution(Convolution):
+    """A snake, and then a causal convolution by `wide` [out, taps, width]."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])))
+        return (ops.matmul_invariant(Operands(taps, Weight(t["wide"].flatten(1)), t["wide_bias"])),)
+
+
+@dataclass(frozen=True)
+class SnakeUnit(SnakeConvolution):
+    """A `ResidualUnit` whose activations are snakes."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        (wide,) = super().__call__(ops, t)
+        return (apply(ops.matmul_invariant, t, "pointwise", _snake(t, "pointwise", wide), residual=t["x"]),)
+
+
+@dataclass(frozen=True)
+class SnakeSamples(Convolution):
+    """A `SnakeConvolution` to one channel, clamped to [-1, 1]. As a sum, it need not store its taps."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])))
+        samples = (taps * t["wide"].flatten()).sum(1, keepdim=True) + t["wide_bias"]
+        return (samples.clamp(-1, 1),)
+
+
+@dataclass(frozen=True)
+class ConvNextBlock(Convolution):
+    """`x` plus an MLP, with LayerNorm and GELU, of its causal convolution by `depthwise` [taps, width]."""
+
+    eps: float
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        taps = self.taps(ops, t, t["x"]).unflatten(1, t["depthwise"].shape)
+        mixed = (taps * t["depthwise"]).sum(1) + t["depthwise_bias"]
+        inner = apply(ops.matmul_invariant, t, "up", mixed, "norm", eps=self.eps, activation="gelu")
+        return (apply(ops.matmul_invariant, t, "down", inner, residual=t["x"]),)
 
 
 @dataclass(frozen=True)

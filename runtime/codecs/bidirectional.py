@@ -16,6 +16,7 @@ from ..execution.precision import exact_convolutions
 from ..execution.state import State
 from .higgs_encoder import HiggsEncoder
 from .protocol import Span, Waveforms, windows
+from .speaker import speaker_embedding
 
 
 class BidirectionalCodec:
@@ -61,6 +62,9 @@ class BidirectionalCodec:
             codes = encoder.encode(waveform[0])
         del encoder  # which holds the weights, for as long as this generator lives
         yield codes
+
+    def embed(self, waveform: Tensor) -> Tensor | None:
+        return speaker_embedding(self._executor, self.spec, waveform)
 
     @contextmanager
     def encoder(self) -> Iterator[HiggsEncoder]:

@@ -18,6 +18,7 @@ from .calls import Portion, mixed_calls, single_calls, tabulate
 from .causal_encoder import CausalEncoder
 from .protocol import Span, Waveforms
 from .short_rings import short_rings
+from .speaker import speaker_embedding
 
 _SIZE_STEP = 8  # frames, at least, between the sizes of mixed calls
 
@@ -80,8 +81,12 @@ class CausalCodec:
     def latents(self, waveform: Tensor) -> Iterator[Tensor]:
         return self._loaded_encoder().latents(waveform)
 
+    def embed(self, waveform: Tensor) -> Tensor | None:
+        return speaker_embedding(self._executor, self.spec, waveform)
+
     def load_encoder(self) -> None:
         self._loaded_encoder().warm_up()
+        self.embed(torch.zeros((1, self.spec.sample_rate)))
 
     def unload_encoder(self) -> None:
         self._encoder = None

@@ -70,6 +70,9 @@ class AudioCodec(Protocol):
     def encode(self, waveform: Tensor) -> Iterator[Tensor]:
         """[channels, samples] -> codes [frames, codebooks] on the host, in parts. Other calls may come between."""
 
+    def embed(self, waveform: Tensor) -> Tensor | None:
+        """[channels, samples] -> the speaker embedding [width] on the host, if the spec has a speaker encoder."""
+
     def load_encoder(self) -> None:
         """Do now what the first `encode` would have to."""
 

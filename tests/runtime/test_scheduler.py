@@ -303,5 +303,5 @@ def test_clips_are_known_by_their_samples(load, tmp_path, monkeypatch):
 def test_the_least_recently_used_voice_is_forgotten():
     voices, encoded = RecentVoices(2), []
     for level in (1, 2, 1, 3, 1, 2):
-        voices.codes(torch.full((1, 4), float(level)), lambda waveform: encoded.append(int(waveform[0, 0])))
+        voices.get(torch.full((1, 4), float(level)), lambda waveform: encoded.append(int(waveform[0, 0])))
     assert encoded == [1, 2, 3, 2]
