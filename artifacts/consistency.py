@@ -7,7 +7,7 @@ from .controls import SETTINGS, STOP_SETTINGS, Controls
 from .manifest import BATCH, Build, Decoder, Frames, Manifest, Masked, Plan, Tokens, form_name
 
 _STEP = ("slots", "positions", "span")
-_CHANNEL = ("x", *_STEP, "controls", "seen", "pairs")
+_CHANNEL = ("x", "hidden", *_STEP, "controls", "seen", "pairs")
 _CELLS = ("x", "codes", "sources", "owners", "quota", "controls", "counters")
 _MASKED_DEFAULTS = ("steps", "t_shift", *Controls._fields, "chunk_threshold", "chunk_duration")
 _FRAME_DEFAULTS = ("max_frames", "max_text_tokens")
@@ -87,8 +87,12 @@ def plan_faults(plan: Plan) -> Iterator[str]:
         if plan.codec and not (plan.codec.encoder and 2 * plan.codec.reach < plan.codec.max_chunk):
             yield "a masked decoder's codec needs an encoder, and a max_chunk of more than two windows"
     elif plan.codec:
-        rounds = range(min(plan.codec.codebooks, len(plan.routines)))
-        needed += ["codec.lookup", "codec.decode", "codec.encode", *(f"codec.quantize.{k}" for k in rounds)]
+        needed += ["codec.lookup", "codec.decode"]
+        if plan.codec.encodes:
+            rounds = range(min(plan.codec.codebooks, len(plan.routines)))
+            needed += ["codec.encode", *(f"codec.quantize.{k}" for k in rounds)]
+    if plan.decoder.conditioning:
+        needed.append("conditioning")
     yield from (f"it lacks the routine {name}" for name in needed if not plan.routines.get(name))
     yield from _decoder_faults(plan.decoder)
 
@@ -99,9 +103,11 @@ def _arguments(plan: Plan) -> dict[str, set[str]]:
     def outputs(routine: str) -> set[str]:
         return {name for call in plan.routines.get(routine, ()) for name in plan.programs[call.program].outputs}
 
+    conditions = ("added", "prefix", "prefix_start") if plan.decoder.conditioning else ()
     arguments = {
-        "prefill": {"rows", *_STEP},
-        "backbone": {"rows", *_STEP},
+        "conditioning": {"conditioning", "speaker"},
+        "prefill": {"rows", *_STEP, *conditions},
+        "backbone": {"rows", *_STEP, *conditions},
         "masked.pass": {"rows", "sequences", "starts"},
         "masked.fill": set(_CELLS),
         "masked.redraw": {*_CELLS, *outputs("masked.fill")},

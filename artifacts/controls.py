@@ -38,6 +38,7 @@ _RANGES: dict[str, tuple[str, Callable[[float], bool]]] = {
 }
 SETTINGS = tuple(_RANGES)  # in column order
 STOP_SETTINGS = ("stop_temperature", "stop_top_k", "stop_top_p")
+PREDICTOR_SETTINGS = ("predictor_temperature", "predictor_top_k", "predictor_top_p")
 NEUTRAL = {"temperature": 1.0, "top_k": 0.0, "top_p": 1.0, "repetition_penalty": 1.0, "presence_penalty": 0.0}
 
 
@@ -63,8 +64,8 @@ def forced(code: Code) -> Code:
 
 
 def check_setting(name: str, value: object) -> float:
-    """Return a sampling setting, with or without the `stop_` prefix, as a float within its range."""
-    wanted, holds = _RANGES[name.removeprefix("stop_")]
+    """Return a sampling setting, with or without a prefix such as `stop_`, as a float within its range."""
+    wanted, holds = _RANGES[name.removeprefix("stop_").removeprefix("predictor_")]
     if isinstance(value, Real) and not isinstance(value, bool) and value < 2**63 and not value < -(2**63):
         number = float(value)
         if math.isfinite(number) and holds(number):

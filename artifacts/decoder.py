@@ -46,6 +46,7 @@ class Frames(Record, frozen=True):
     decides: bool = True  # whether channel 0 is no codebook, and only decides: 0 continues
     stop: Stop = Stop()
     row: tuple[Column, ...] = ()  # of a generated row; by default `slot_id`, and then each codebook
+    predictor: bool = False  # whether the backbone draws the first codebook, and the others have settings of their own
 
 
 class Masked(Record, frozen=True):
@@ -53,6 +54,16 @@ class Masked(Record, frozen=True):
 
     mask_id: Count  # real codes are below it
     frame_rate: Count
+
+
+class Conditioning(Record, frozen=True):
+    """What the routine `conditioning` takes from a request, and what it gives to the backbone."""
+
+    size: Index  # of the vector `conditioning`
+    by_speaker: bool  # whether it takes `speaker`, an index into the decoder's speakers
+    adds: bool  # whether it gives `added`, for every row
+    rows: Index  # of the `prefix` that it gives
+    of_voice: bool = False  # whether the vector is a voice's embedding. A request with none is then not conditioned.
 
 
 class Decoder(Record, frozen=True):
@@ -72,6 +83,8 @@ class Decoder(Record, frozen=True):
     window: Index = 0  # rows after which a state of fixed size has begun to drop some
     ranks: bool = False  # whether `controls` has the column RANKED
     most_context: Index = 0  # the largest context that the model can be built with; 0 if its recipe did not say
+    speakers: tuple[str, ...] = ()  # that a request can name; the first is the default
+    conditioning: Conditioning | None = None
 
     @property
     def rule(self) -> Tokens | Frames | Masked:
@@ -99,7 +112,11 @@ class Decoder(Record, frozen=True):
 
 
 class Prompt(Record, frozen=True):
-    """How text becomes prompt rows."""
+    """How text becomes prompt rows.
+
+    A speech model's `cloning` is by a voice's `codes`, which a transcript makes it continue; by `turns`, each a voice
+    with its own transcript; or `none`.
+    """
 
     builder: str
     tokenizer: Literal["sentencepiece", "tokenizers", "stand-in"]
@@ -107,3 +124,4 @@ class Prompt(Record, frozen=True):
     ids: dict[str, Index] = {}
     chat_template: str | None = None
     special_tokens: dict[str, str] = {}
+    cloning: Literal["codes", "turns", "none"] = "codes"

@@ -1,19 +1,38 @@
 """The options of `speak` and `generate` that are settings of the library, made from their declarations."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ..runtime.settings.kinds import MaskedValues, PromptFields, TokenValues, Values
+from ..artifacts.errors import Error
+from ..runtime.settings.kinds import LayoutValues, MaskedValues, PromptFields, TokenValues, Values
 from ..runtime.settings.reading import merged_rules, rules_of
-from ..runtime.settings.rules import Clips, Control, Ids, Normalizer, Opaque, PerCodebook, Rule, SecondPrompt, Text
+from ..runtime.settings.rules import (
+    Clips,
+    Control,
+    Ids,
+    Normalizer,
+    Opaque,
+    PerCodebook,
+    Rule,
+    SecondPrompt,
+    Text,
+    Vector,
+)
+from ..runtime.text.files import read_text_file
 from .shared import NORMALIZE_METAVAR, normalizer, numbers, transcript_text
 
 Command = Callable[..., None]
-_MODELS = {PromptFields: "Local and v1.5", MaskedValues: "OmniVoice", TokenValues: "Text models"}
+_MODELS = {
+    PromptFields: "Local, v1.5, Qwen3-TTS",
+    LayoutValues: "Qwen3-TTS",
+    MaskedValues: "OmniVoice",
+    TokenValues: "Text models",
+}
 
 
 class SettingOptions:
@@ -66,6 +85,8 @@ def _form(rule: Rule) -> tuple[object, str | None]:
     match rule:
         case PerCodebook():
             return str, "X[,X...]"
+        case Vector():
+            return str, "X,X...|FILE"
         case Ids():
             return str, "ID[,ID...]"
         case Control(whole=True):
@@ -85,6 +106,8 @@ def _value(name: str, rule: Rule, parsed: object) -> object:
         case PerCodebook() | Ids(), str(text):
             values = numbers(option, text)
             return values[0] if len(values) == 1 else values
+        case Vector(), str(text):
+            return _vector(text)
         case Clips(), [*clips]:
             return clips
         case Normalizer(), str(text):
@@ -94,3 +117,18 @@ def _value(name: str, rule: Rule, parsed: object) -> object:
         case SecondPrompt(), _:
             return {"instruction": parsed}
     return parsed
+
+
+def _vector(text: str) -> object:
+    """The numbers as they were typed, or those of a NumPy file or a text file."""
+    if not os.path.isfile(text):  # noqa: PTH113, since typed numbers may be longer than any file's name
+        return text
+    if not text.lower().endswith(".npy"):
+        return read_text_file(Path(text))
+
+    import numpy
+
+    try:
+        return numpy.load(text).tolist()
+    except (OSError, ValueError, EOFError) as error:
+        raise Error(f"{text} is not a NumPy array of numbers ({error}). Save one with numpy.save.") from error

@@ -29,6 +29,7 @@ from .scheduling.admission import in_admission_order
 from .scheduling.driver import Driver, check_not_forked
 from .scheduling.handle import Handle
 from .scheduling.incremental_text import IncrementalText
+from .scheduling.live_text import LiveText
 from .scheduling.metrics import Metrics
 from .scheduling.protocols import Run
 from .scheduling.requests import ScheduledRequest
@@ -157,7 +158,7 @@ class Model:
     ) -> Generator[Piece, None, None]:
         """The `Audio` that `speak` gives, or a text model's answer, piece by piece. Closing the stream cancels it.
 
-        Speech's `text` may itself arrive piece by piece, and is then spoken a sentence at a time.
+        Speech's `text` may itself arrive piece by piece, and is then spoken a sentence or a word at a time.
         """
         if self._plan.decoder.frames is None and voice is None and transcript is None:
             return _pieces(self._prepare(text, settings, streamed=True))
@@ -324,8 +325,10 @@ class Model:
         prompts = self._need_prompts()
         self._resolve_voice(settings)
         self._pipeline.loop.check_width(prompts.check(settings, self.encode_voice))
+        requests = partial(self._requests, audio=True, streamed=streamed)
+        room = prompts.live_room(settings, self.encode_voice)
         sentences = partial(prompts.sentences, given=settings)
-        text = IncrementalText(settings, sentences, partial(self._requests, audio=True, streamed=streamed))
+        text = LiveText(settings, requests, room) if room else IncrementalText(settings, sentences, requests)
         return partial(Handle, self._driver, text=text)
 
     def _start_chunk(self, text: str, settings: Mapping[str, object], index: int) -> Started:

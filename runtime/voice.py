@@ -105,8 +105,6 @@ def resolve_voices(voice: object, transcript: object, encode: Encode) -> list[Vo
         if not voices:
             raise Error("A transcript says what a voice clip says, and there is no clip. Give a voice too.")
         voices[0] = replace(voices[0], transcript=check_text("The transcript", transcript))
-    if len(voices) > 1 and any(voice.transcript is not None for voice in voices):
-        raise Error("A voice with a transcript is continued, and only one can be. Give one voice, or no transcripts.")
     return voices
 
 

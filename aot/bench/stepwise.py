@@ -71,7 +71,7 @@ def bench_stepwise(
         model = Model(bundle, executor, slots=1, graphs=mode != "eager")
         real_time, first = _time_requests(model, work)
         memory = machine.peak_memory(place) / 1e6, model.resident_bytes / 1e6
-        if mode == "bundle" and plan.codec and plan.prompt:
+        if mode == "bundle" and plan.codec and plan.codec.encodes and plan.prompt:
             new_voice = _time_new_voices(model)
         del model
         with executor.active():

@@ -21,6 +21,7 @@ from ...kernels.ops import DEFINITIONS
 from ...kernels.sampling import sampler
 from ...runtime.execution.executor import Executor
 from ...runtime.execution.variants import Variants
+from ...runtime.stepwise.conditions import Condition
 from ...runtime.stepwise.engine import Engine
 from ...runtime.stepwise.rule import StepRule
 from ...runtime.stepwise.settings import Settings
@@ -66,6 +67,9 @@ def decoder_inputs(plan: Plan, steps: int = _FORCED + _FREE, seed: int = 0) -> T
     codes[1] = codes[0]
     codes[:, :, : StepRule(decoder).first_code] = 0
     hidden = {} if decoder.backbone else {"hidden": torch.randn((*shape, decoder.width), generator=generator)}
+    if decoder.conditioning:
+        inputs["conditioning"] = torch.randn((shape[0], decoder.conditioning.size + 1), generator=generator)
+        inputs["conditioning"][1] = inputs["conditioning"][0]
     return inputs | {"codes": codes} | hidden
 
 
@@ -185,13 +189,24 @@ def _batches(plan: Plan, variants: Variants, inputs: Tensors, steps: int) -> Ite
             given = {"seed": taken, **_SAMPLING[case % len(_SAMPLING)], **pins} | ({"guidance": 2} if own[1:] else {})
             settings = Settings.check(plan, given, None, variants)
             settings = replace(settings, min_steps=0, max_steps=steps, stop_ids=frozenset())
-            request = settings.request(*(inputs[f"prompt.{branch}"] for branch in own))
+            request = settings.request(
+                *(inputs[f"prompt.{branch}"] for branch in own), condition=_condition(plan, inputs, case)
+            )
             request.controls[:, layout.RANKED :] = taken // count % 2 == case % 2
             request.draws[: inputs["codes"].shape[1]] = layout.forced(inputs["codes"][case, : len(request.draws)])
             requests.append(request)
             cases += own
             taken += len(own)
         yield cases, requests
+
+
+def _condition(plan: Plan, inputs: Tensors, case: int) -> Condition | None:
+    """A case's row of `conditioning` is a number that picks its speaker, and then its vector."""
+    if plan.decoder.conditioning is None:
+        return None
+    row = inputs["conditioning"][case]
+    speakers = len(plan.decoder.speakers) if plan.decoder.conditioning.by_speaker else 1
+    return Condition(row[1:], int(1000 * row[0].abs()) % speakers, start=max(0, case - 1))
 
 
 def _play(

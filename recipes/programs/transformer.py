@@ -132,3 +132,11 @@ class Head(Definition):
             logits = product("head", product("down", inner), "head_norm", eps=self.adapter_eps)
         tables = [t[name] for name in ("feedback", "feedback_qkv")[: self.tables]]
         return logits, *ops.sample(logits, t["controls"], t["seen"], t["slots"], t["pairs"], tables, self.pinned)
+
+
+@dataclass(frozen=True)
+class BackboneHead(Head):
+    """A head that draws from the backbone's `hidden` state, whatever the local steps before it have made of `x`."""
+
+    def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
+        return super().__call__(ops, {**t, "x": t["hidden"]})

@@ -32,5 +32,8 @@ class Prompts(Protocol[R_co]):
     def chunks(self, text: str, given: Mapping[str, object], encode: Encode) -> Sequence[Chunk]:
         """The chunks that `requests` would make of a text. It keeps no prompts, so the text may be a whole book."""
 
+    def live_room(self, given: Mapping[str, object], encode: Encode) -> int:
+        """The bytes of text that one run can take word by word; 0 if it needs whole sentences."""
+
     def prepare_clip(self, clip: Clip, codec: Codec, preprocess: bool | None) -> tuple[Tensor, float | None]:
         """The samples [channels, samples] to encode, and the clip's level if the model speaks as loud as it."""

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ...artifacts.errors import Error
-from ...artifacts.manifest import Decoder, Prompt
+from ...artifacts.errors import Error, unknown
+from ...artifacts.manifest import Decoder, Plan, Prompt
 from ..settings.kinds import FrameValues, PromptFields
 from ..settings.reading import names_of, read, rules_of
 from ..text.tokenizer import Tokenizer
+from ..voice import Voice
 
 FIELDS = tuple(rules_of(PromptFields))
 TEXT_SETTINGS = names_of(FrameValues, text_only=True)
@@ -25,6 +26,9 @@ class Script:
     references: Sequence[Tensor] = ()  # voices to clone
     prefix: Tensor | None = None  # audio to continue; `text` then starts with its transcript
     fields: Mapping[str, str] = field(default_factory=dict)
+    speaker: str | None = None  # as `find_speaker` gave it
+    turns: Sequence[Voice] = ()  # the voices of a model that clones by turns, which has no references or prefix
+    streaming_text: bool | None = None
 
 
 def read_fields(given: Mapping[str, object]) -> dict[str, str]:
@@ -38,6 +42,12 @@ def read_fields(given: Mapping[str, object]) -> dict[str, str]:
     return {name: str(value) for name, value in fields.items() if value is not None}
 
 
+def keeps_speaker(plan: Plan) -> bool:
+    """Whether a model that is given no voice goes by its speaker or its instruction, and not by an earlier chunk."""
+    conditioning = plan.decoder.conditioning
+    return bool((plan.prompt and plan.prompt.cloning == "none") or (conditioning and conditioning.by_speaker))
+
+
 class SpeechPrompts(ABC):
     """Lays a script out as a model's prompt. Any thread may call it."""
 
@@ -47,6 +57,7 @@ class SpeechPrompts(ABC):
     def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self.decoder = decoder
         self.ids = prompt.ids
+        self.cloning = prompt.cloning
         self.tokenizer = tokenizer
 
     @property
@@ -61,3 +72,35 @@ class SpeechPrompts(ABC):
     def tape(self, script: Script) -> Tensor | None:
         """int64 [frames, taped columns]: what joins each frame's codes in the next row, if the plan has a tape."""
         return None
+
+    def streams_text(self, script: Script) -> bool:
+        """Whether a text can grow while it is spoken: all of its tape but the last entry starts any longer text's."""
+        return False
+
+    def heard(self, script: Script) -> Tensor | None:
+        """Codes that the codec must decode, unheard, before the new frames."""
+        return script.prefix
+
+    def prefix_start(self, script: Script) -> int:
+        """The row before which the plan's conditioning puts its prefix."""
+        return 0
+
+    def neutral(self, script: Script) -> Script | None:
+        """Guidance's neutral branch, unless the caller gives one. None is the script with a plain instruction."""
+        return None
+
+    def most_frames(self, script: Script) -> int | None:
+        """The limit on a chunk's frames, unless the caller gives one. None is several times what its text takes."""
+        return None
+
+    def find_speaker(self, name: str) -> str:
+        """The model's own spelling of a speaker's name."""
+        for speaker in self.decoder.speakers:
+            if speaker.strip().casefold() == name.strip().casefold():
+                return speaker
+        raise unknown("speaker", name, self.decoder.speakers)
+
+    def cannot_clone(self) -> Error:
+        speakers = ", ".join(self.decoder.speakers)
+        cure = f"Choose a speaker from: {speakers}." if speakers else "Describe the voice in an instruction."
+        return Error(f"This checkpoint cannot clone a voice from a clip. {cure}")

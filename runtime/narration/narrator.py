@@ -185,7 +185,8 @@ class Narrator:
 def _plain(value: object) -> object:
     """A setting as what `repr` gives whole."""
     if isinstance(value, Voice):
-        return value.codes.tolist(), value.transcript, value.level
+        embedding = () if value.embedding is None else (value.embedding.tolist(),)
+        return value.codes.tolist(), value.transcript, value.level, *embedding
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value

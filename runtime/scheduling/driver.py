@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,13 @@ def check_not_forked(*, on_cpu: bool) -> None:
     """Refuse to work in a fork of a process that has run a model. Neither CUDA nor OpenMP's threads survive one."""
     if _loaded_in - {os.getpid()} and (not on_cpu or torch.get_num_threads() > 1):
         raise _forked()
+
+
+def is_only_caller() -> bool:
+    """Whether this is the program's one thread, apart from our own."""
+    return [thread for thread in threading.enumerate() if not thread.name.startswith("framekiln-")] == [
+        threading.current_thread()
+    ]
 
 
 def _forked() -> Error:
@@ -75,6 +83,8 @@ class Driver:
         def round_unless_ready() -> None:
             if not ready():  # another thread's round may have done it
                 self.scheduler.round()
+            if not ready():
+                self._check_unblocked()
 
         while not ready():
             self.run(round_unless_ready)
@@ -92,6 +102,8 @@ class Driver:
             slot = None
             while slot is None:
                 slot = self.run(partial(self.scheduler.reserve, holder))
+                if slot is None:
+                    self.run(self._check_unblocked)
             return work(slot)
         finally:
             self.scheduler.reserved.pop(holder, None)
@@ -107,6 +119,11 @@ class Driver:
         except BaseException:
             self._worker_queued = False
             raise
+
+    def _check_unblocked(self) -> None:
+        """Refuse to wait for a slot that only this thread could free."""
+        if self.scheduler.waits_for_text and not self.scheduler.free_slots and is_only_caller():
+            raise Error("Every slot has a request that waits for more text. Close one, or load with more slots.")
 
     def _start_process(self) -> None:
         self._lock = FairLock()

@@ -16,7 +16,7 @@ from ..audio import Audio
 from ..effects import EffectChain
 from ..outputs import Output, Piece, Result, TextPiece
 from .driver import Driver
-from .incremental_text import IncrementalText
+from .incremental_text import FedText
 from .protocols import Run
 from .requests import ScheduledRequest
 
@@ -37,7 +37,7 @@ class Handle:
         self,
         driver: Driver,
         requests: Sequence[ScheduledRequest[Run]] = (),
-        text: IncrementalText | None = None,
+        text: FedText | None = None,
         *,
         as_list: bool = False,
         keep: bool = True,
@@ -61,7 +61,7 @@ class Handle:
         self._start(requests)
 
     def feed(self, text: str) -> None:
-        """Add to the text of a request that was submitted without. Each sentence is spoken once it has ended."""
+        """Add to the text of a request that was submitted without. Most models speak each sentence as it ends."""
         if not isinstance(text, str):
             raise Error(f"Each piece of the text must be a string, not {type(text).__name__}.")
         if self._text is None:
@@ -175,8 +175,10 @@ class Handle:
                 piece = self._poll()
                 if piece is not None or self._drained():
                     return piece
-                if self._unread:
-                    self._driver.wait(self._has_news)
+                if self._unread and not self._lacks_text():
+                    self._driver.wait(lambda: self._has_news() or self._lacks_text())
+                elif self._unread and self._delivers():
+                    continue
                 elif source is not None:
                     self._feed_from(source)
                 elif self._text is not None:
@@ -198,11 +200,21 @@ class Handle:
     def _has_news(self) -> bool:
         return any(request.pieces or request.done for request in self._unread)
 
+    def _lacks_text(self) -> bool:
+        return self._text is not None and any(request.job.waiting for request in self._unread)
+
+    def _delivers(self) -> bool:
+        """Whether a run that waits for text has more pieces after all: its last frames may have been with the codec."""
+        self._driver.round()
+        return self._has_news()
+
     def _drained(self) -> bool:
         return not self._unread and (self._text is None or self._text.exhausted)
 
     def _poll(self) -> Piece | None:
         """The next piece, if there is one yet. Candidates take turns."""
+        if self._text is not None and self._unread:
+            self._text.update()
         if not self._pieces:
             for request in self._unread.copy():
                 self._take(request)

@@ -1,6 +1,6 @@
 """Speech for text that is still being written."""
 
-import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -12,6 +12,7 @@ from ..segments import moved
 from ..text.reading import NothingToSayError
 from ..text.scripts import is_speakable
 from ..text.sentences import Passage
+from .driver import is_only_caller
 from .jobs import overall_reason
 from .protocols import Run
 from .requests import ScheduledRequest
@@ -20,13 +21,13 @@ Sentences = Callable[[Iterable[str | None]], Iterator[Passage | None]]
 MakeRequests = Callable[[str, Mapping[str, object]], list[ScheduledRequest[Run]]]
 
 
-class IncrementalText:
-    """Makes a request of each sentence, one at a time. Without a voice, the later ones clone the first.
+class FedText(ABC):
+    """Makes a request of each part of a text, one at a time. Without a voice, the later ones clone the first.
 
     Any thread may `feed` and `close`. The rest is the reader's.
     """
 
-    def __init__(self, settings: Mapping[str, object], sentences: Sentences, requests: MakeRequests) -> None:
+    def __init__(self, settings: Mapping[str, object], requests: MakeRequests) -> None:
         barred = [name for name in ("n", "duration", "frames") if settings.get(name) is not None]
         if barred:
             raise Error(f"{barred[0]} needs the whole text at once. Pass it as one string.")
@@ -37,8 +38,7 @@ class IncrementalText:
         self._requests = requests
         self._arriving: SimpleQueue[str | None] = SimpleQueue()  # None is the end
         self._waited_for: deque[str | None] = deque()  # taken from it by `wait`
-        self._passages = sentences(_arrivals(self._waited_for, self._arriving))
-        self._due: Passage | None = None  # until it has its request
+        self._arrived = _arrivals(self._waited_for, self._arriving)
         self._skipped = ""  # the latest that had nothing to say
         self._seeks_voice = not settings.get("voice")
         self._chunks = 0
@@ -59,23 +59,16 @@ class IncrementalText:
         """Block until there is more text, or none will come."""
         if self.closed:
             return
-        if self._arriving.empty() and _callers_threads() <= 1:
+        if self._arriving.empty() and is_only_caller():
             raise Error("This request waits for more text, and no other thread could feed it. Call close() first.")
         self._waited_for.append(self._arriving.get())
 
+    @abstractmethod
     def next_request(self) -> ScheduledRequest[Run] | None:
-        """The request for the next sentence, once that is known to have ended."""
-        while not self.cancelled:
-            if self._due is None:
-                self._due = next(self._passages)
-            if self._due is None:
-                break
-            request = self._request_for(self._due)
-            self.exhausted = self._due.last
-            self._due = None
-            if request is not None or self.exhausted:
-                return request
-        return None
+        """The request for the next part, once the last has ended and there is text enough."""
+
+    def update(self) -> None:  # noqa: B027
+        """Pass on to the running request what has been fed, if it takes any."""
 
     def _request_for(self, passage: Passage) -> ScheduledRequest[Run] | None:
         """Marks or emoji alone are passed over, unless the whole text has nothing else."""
@@ -125,6 +118,29 @@ class IncrementalText:
         return [replace(_silence(self._last, 0), finish_reason=overall_reason(self._reasons))]
 
 
+class IncrementalText(FedText):
+    """Its parts are sentences."""
+
+    def __init__(self, settings: Mapping[str, object], sentences: Sentences, requests: MakeRequests) -> None:
+        super().__init__(settings, requests)
+        self._passages = sentences(self._arrived)
+        self._due: Passage | None = None  # until it has its request
+
+    def next_request(self) -> ScheduledRequest[Run] | None:
+        """The request for the next sentence, once that is known to have ended."""
+        while not self.cancelled:
+            if self._due is None:
+                self._due = next(self._passages)
+            if self._due is None:
+                break
+            request = self._request_for(self._due)
+            self.exhausted = self._due.last
+            self._due = None
+            if request is not None or self.exhausted:
+                return request
+        return None
+
+
 def _arrivals(taken: deque[str | None], queue: SimpleQueue[str | None]) -> Iterator[str | None]:
     """The text so far at each look, or None if there is no more yet."""
     while True:
@@ -133,10 +149,6 @@ def _arrivals(taken: deque[str | None], queue: SimpleQueue[str | None]) -> Itera
             yield "".join(filter(None, parts[: parts.index(None)]))
             return
         yield "".join(filter(None, parts)) or None
-
-
-def _callers_threads() -> int:
-    return threading.active_count() - sum(thread.name.startswith("framekiln-") for thread in threading.enumerate())
 
 
 def _silence(like: Audio, seconds: float) -> Audio:

@@ -38,6 +38,7 @@ class Job(ABC, Generic[R_co]):
     voice_chunk: int = 0  # that one. Each before it is the voice of the next.
     candidate: int = 0
     first_chunk: int = 0  # where it is part of a longer text, so that each chunk has draws of its own
+    live: bool = False  # whether its one chunk's text may grow while it runs
     runs: list[R_co] = field(default_factory=list)
     sound_runs: int = field(default=0, init=False)  # the first so many have ended well, and need no second look
 
@@ -88,6 +89,23 @@ class Job(ABC, Generic[R_co]):
     def last_pause(self) -> float:
         """Seconds of silence between this job's audio and that of a text that goes on from it."""
         return self.chunks[-1].pause if self.chunks else 0.0
+
+    @property
+    def waiting(self) -> bool:
+        """Whether it cannot step until more text comes."""
+        return False
+
+    def open_text(self) -> bool:
+        """Before it is submitted: make it `live`. Returns False if its prompt itself needs more text."""
+        raise NotImplementedError
+
+    def extend_text(self, text: str) -> None:
+        """Give a live job its text so far. Any one thread may."""
+        raise NotImplementedError
+
+    def close_text(self, text: str) -> None:
+        """Give a live job its whole text."""
+        raise NotImplementedError
 
     @abstractmethod
     def next_run(self, slots: Sequence[int]) -> R_co: ...

@@ -68,7 +68,8 @@ class Pacing(Generic[R]):
         seconds = time.monotonic() - self.now
         self._round_seconds += (seconds - self._round_seconds) / 4
         soon = self.now + _STARVING
-        self._starving = sum(1 for request in requests if request.streamed and (request.dry_at or soon) < soon)
+        low = (request for request in requests if request.streamed and (request.dry_at or soon) < soon)
+        self._starving = sum(not request.job.waiting for request in low)
         kept = math.exp(-seconds / _MEMORY)
         self._strained = self._strained * kept + (_MEMORY * (1 - kept) if self._starving else 0.0)
         self._played = self._played * kept + self._starving * _MEMORY * (1 - kept)

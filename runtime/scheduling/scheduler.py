@@ -70,6 +70,11 @@ class Scheduler(Generic[R]):
         return self._pacing.overloaded
 
     @property
+    def waits_for_text(self) -> bool:
+        """Whether some slots are taken, and none of them can step until it is fed."""
+        return bool(self._seats) and all(seat.request.job.waiting for seat in self._seats)
+
+    @property
     def free_slots(self) -> list[int]:
         return list(self._free_slots())
 
@@ -105,7 +110,7 @@ class Scheduler(Generic[R]):
             self.reap()
             starved = self._seat_waiting()
             prefilled = self._prefill()
-            ready = [seat for seat in self._seats if seat.state is SeatState.READY]
+            ready = [seat for seat in self._seats if seat.state is SeatState.READY and not seat.request.job.waiting]
             if not (urgent or starved):
                 ready = [seat for seat in ready if not seat.request.backpressured]
             worked = bool(ready) or prefilled or starved or self._delivery.pending is not None
@@ -114,7 +119,7 @@ class Scheduler(Generic[R]):
                 self._advance(batch)
             elif self._delivery.pending is not None:
                 self._deliver()
-            elif ready:
+            elif ready or (starved and self.waits_for_text):
                 time.sleep(_PAUSE)
             if worked and not self.idle:
                 self._pacing.end_round(self._open)

@@ -121,7 +121,8 @@ class AudioSink(Sink):
             decoded = self._decoded[self._playing]
             waveforms += decoded.waveforms
             chunk = job.chunks[self._playing]
-            timed = len(chunk.shares) > 1  # of one sentence only the length counts, and its samples need not be held
+            # Of one sentence only the length counts, and its samples need not be held.
+            timed = job.live or len(chunk.shares) > 1
             self._played += [waveform if timed else waveform.to("meta") for waveform in decoded.waveforms]
             decoded.waveforms = []
             if not job.runs[self._playing].finish_reason:

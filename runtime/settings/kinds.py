@@ -8,7 +8,21 @@ from typing import Annotated
 from msgspec import Struct
 
 from ...artifacts.controls import MOST_STEPS
-from .rules import Choice, Clips, Control, Count, Flag, Ids, Normalizer, Number, PerCodebook, SecondPrompt, Text
+from .rules import (
+    Choice,
+    Clips,
+    Control,
+    Count,
+    Flag,
+    Ids,
+    Name,
+    Normalizer,
+    Number,
+    PerCodebook,
+    SecondPrompt,
+    Text,
+    Vector,
+)
 
 COUNTER_RNG = "counter_cdf_v2"
 LONGEST = 86400  # seconds
@@ -22,7 +36,7 @@ _Voice = Annotated[object, Clips("A sound file or saved voice; one a speaker.", 
 _Transcript = Annotated[
     str | None,
     Text(
-        "What the clip says. MOSS continues it; OmniVoice needs it.",
+        "What the clip says. MOSS continues it; OmniVoice and CSM need it.",
         text_only=True,
         http="ref_text",
     ),
@@ -39,6 +53,7 @@ _Language = Annotated[str | None, Text("The language to speak.", text_only=True)
 _Instruction = Annotated[str | None, Text("How to speak, or in what voice.", text_only=True, http="instructions")]
 _Frames = Annotated[int | None, Count("The duration, in frames.", 1)]
 _DURATION = "The seconds of speech to ask the model for."
+_PREDICTOR = "For the codebooks after the first, where a predictor draws them."
 _MAX_FRAMES = "The most frames for each chunk of text."
 _MIN_FRAMES = "The fewest frames for each chunk of text."
 
@@ -77,6 +92,9 @@ class FramePartValues(SamplingValues, frozen=True, kw_only=True):
     stop_temperature: Annotated[float, Control("For the decision to stop.")]
     stop_top_k: Annotated[float, Control("For the decision to stop.", whole=True)]
     stop_top_p: Annotated[float, Control("For the decision to stop.")]
+    predictor_temperature: Annotated[float | None, Control(_PREDICTOR)] = None
+    predictor_top_k: Annotated[float | None, Control(_PREDICTOR, whole=True)] = None
+    predictor_top_p: Annotated[float | None, Control(_PREDICTOR)] = None
     min_frames: Annotated[int, Count(_MIN_FRAMES, 0)] = 0
     n_vq: Annotated[int | None, Count("Use only the first N codebooks.", 1)] = None
     guidance: Annotated[float | None, Number("How far to push from the neutral prompt; 1 is off.", 0, 100)] = None
@@ -91,6 +109,8 @@ class FrameValues(FramePartValues, frozen=True, kw_only=True):
         object, SecondPrompt("The instruction of guidance's neutral prompt.", option="--neutral-instruction")
     ] = None
     mono: Annotated[bool, Flag("Whether to mix the channels down.", audio_only=True, option="--mono/--stereo")] = False
+    speaker: Annotated[str | None, Name("One of the model's own speakers. Default: the first.")] = None
+    conditioning: Annotated[tuple[float, ...] | None, Vector("The vector of a bundle that takes one.")] = None
     voice: _Voice = None
     transcript: _Transcript = None
     normalize: _Normalize = None
@@ -115,6 +135,12 @@ class PromptFields(Values, frozen=True, kw_only=True):
     ambient_sound: Annotated[str | None, Text("The sound in the background.", text_only=True)] = None
     frames: _Frames = None
     duration: Annotated[float | None, Number(_DURATION, 0.08, LONGEST)] = None
+
+
+class LayoutValues(Values, frozen=True, kw_only=True):
+    """For a model that can take its text before its frames, or beside them."""
+
+    streaming_text: Annotated[bool | None, Flag("Whether each frame takes a token of the text.", text_only=True)] = None
 
 
 class MaskedValues(Values, frozen=True, kw_only=True):
@@ -151,5 +177,5 @@ class MaskedValues(Values, frozen=True, kw_only=True):
 
 
 # Where several kinds have a name, its option and its HTTP field take the form of the first.
-SPEECH_KINDS: tuple[type[Values], ...] = (FrameValues, PromptFields, MaskedValues)
+SPEECH_KINDS: tuple[type[Values], ...] = (FrameValues, PromptFields, LayoutValues, MaskedValues)
 KINDS: tuple[type[Values], ...] = (*SPEECH_KINDS, TokenValues)

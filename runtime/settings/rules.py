@@ -9,6 +9,7 @@ from ...artifacts.controls import check_setting
 from ...artifacts.errors import Error, check_count, check_number, unknown
 
 NORMALIZERS = ("auto", "none")
+_LARGEST = 1e30
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,30 @@ class Text(Rule):
         if not isinstance(value, str):
             raise Error(f"{name} must be text, not {value!r}.")
         return value
+
+
+class Name(Text):
+    """A text, or a whole number that stands for its digits."""
+
+    def check(self, name: str, value: object) -> str:
+        value = _unpacked(value)
+        return super().check(name, str(value) if type(value) is int else value)
+
+
+class Vector(Rule):
+    """Numbers in a list, an array or a tensor, or in a text with commas or spaces between them."""
+
+    json_type = list[float]
+
+    def check(self, name: str, value: object) -> tuple[float, ...]:
+        value = _unpacked(value)
+        if isinstance(value, str):
+            with suppress(ValueError):
+                value = [float(word) for word in value.strip().strip("[]").replace(",", " ").split()]
+        items = value if isinstance(value, list | tuple) else [value]
+        if len(items) == 1 and isinstance(items[0], list | tuple):  # as a model gives it, in a batch of one
+            items = items[0]
+        return tuple(check_number(f"Each number of {name}", item, -_LARGEST, _LARGEST) for item in items)
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,11 @@ from ..execution.graphs import Graphs
 from ..execution.state import State, too_many_slots
 from ..execution.transfers import Stopwatch, download
 from ..execution.variants import Variants
+from .conditions import Conditions
 from .prefill import Part, Prefill
 from .slots import Request, Slots
-from .step import Step, Trace
+from .step import Backbone, Step, Trace
+from .tapes import OpenTape
 
 
 @dataclass(eq=False)
@@ -32,10 +34,12 @@ class Run:
     prefilled: dict[int, int] = field(default_factory=dict)  # by slot, the prompt rows that are in it so far
     codes: Drawn | None = None  # where its steps' codes go, once it has started
     in_flight: int = 0  # steps that have been launched and not collected
+    conditioned: bool = False  # whether its slots have its condition
+    taped: int = 0  # the entries of an open tape that are in its slots
 
     @cached_property
     def slot_of_prompt(self) -> dict[bytes, int]:
-        return {rows.numpy().tobytes(): slot for slot, rows in zip(self.slots, self.request.branches, strict=True)}
+        return {self.request.key(rows): slot for slot, rows in zip(self.slots, self.request.branches, strict=True)}
 
     @cached_property
     def prompt_rows(self) -> int:
@@ -56,7 +60,17 @@ class Run:
 
     @property
     def remaining(self) -> int:
-        return self.most_steps - len(self.drawn)
+        tape = self.request.tape
+        most = min(self.most_steps, tape.most_steps) if isinstance(tape, OpenTape) else self.most_steps
+        return most - len(self.drawn)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether its next row needs text that has not come yet."""
+        tape = self.request.tape
+        if self.finish_reason or not isinstance(tape, OpenTape):
+            return False
+        return not tape.closed and len(tape.entries) < len(self.drawn)
 
     def on_device(self, start: int, count: int) -> Drawn:
         assert self.codes is not None
@@ -104,7 +118,10 @@ class Engine:
         batches = variants.batches
         self._graphed = graphs.enabled
         self.state = State(executor.plan, slots, self._device)
-        self.prefiller = Prefill(executor, self.state, graphs, prefill_chunk) if prefill_chunk else None
+        self._conditions = Conditions(executor, self.state)
+        self.prefiller = (
+            Prefill(executor, self.state, graphs, prefill_chunk, self._conditions) if prefill_chunk else None
+        )
         try:
             self.slots = Slots(self.decoder, slots, self._device)
         except RuntimeError as error:
@@ -114,7 +131,7 @@ class Engine:
         largest = min(size for size in batches if size >= self.capacity)
         sizes = sorted((size for size in batches if size <= largest), reverse=True)  # the rest fit the first's memory
         self._steps = {
-            (size, variant): Step(executor, self.state, self.slots, size, pins, bool(prefill_chunk))
+            (size, variant): Step(executor, self.state, self.slots, size, pins, self._backbone(executor, size))
             for size, (variant, pins) in product(sizes, enumerate(variants.sampling))
         }
         self._depths = self.slots.rule.depths()
@@ -141,8 +158,9 @@ class Engine:
         for request in requests:
             run = Run(request, [next(free) for _ in request.branches])
             runs.append(run)
+            self.condition(run)
             for slot, rows in zip(run.slots, request.branches, strict=True):
-                source = holders.setdefault(rows.numpy().tobytes(), slot)
+                source = holders.setdefault(request.key(rows), slot)
                 if self.prefiller is not None and source != slot:
                     self.prefiller.copy(source, slot, len(rows) - 1)
                 elif self.prefiller is not None:
@@ -150,6 +168,12 @@ class Engine:
                         self.prefill([Part(slot, start, rows[:-1][start : start + self.prefiller.room])])
             self.start(run)
         return runs
+
+    def condition(self, run: Run) -> None:
+        """Before a run's first prefill. Later calls do nothing."""
+        if not run.conditioned:
+            self._conditions.fill(run.slots, run.request.condition)
+            run.conditioned = True
 
     def prefill(self, parts: Sequence[Part]) -> None:
         """One call. Prefill takes all but the last row of a prompt, which the first step takes like any other."""
@@ -183,6 +207,8 @@ class Engine:
         step = self.step_for(runs)
         step.seat(run.slots for run in runs)
         steps = min(steps, *(run.remaining for run in runs))
+        if self.slots.rule.taped:
+            steps = min(steps, *map(self._tape_steps, runs))
         if self._device.type == "cuda":
             return self._replay(step, runs, steps)
         burst = self._replay(step, runs, 1)
@@ -212,6 +238,23 @@ class Engine:
         rows = sum(len(run.slots) for run in runs)
         variant = min(frozenset.intersection(*(run.request.variants for run in runs)))
         return self._steps[min(size for size, _ in self._steps if size >= rows), variant]
+
+    def _backbone(self, executor: Executor, size: int) -> Backbone | None:
+        if self.prefiller is None:
+            return None
+        return partial(executor.routine("backbone", self.state, size), **self._conditions.tensors)
+
+    def _tape_steps(self, run: Run) -> int:
+        """Give a run's slots what has been added to its tape, and return how many steps it has rows for."""
+        tape = run.request.tape
+        if not isinstance(tape, OpenTape):
+            return run.remaining
+        closed = tape.closed  # first, since the last entries come before it
+        new = tape.entries[run.taped : run.most_steps]
+        for slot, rows in zip(run.slots, run.request.branches, strict=True) if new else ():
+            self.slots.extend_tape(slot, len(rows) - 1 + run.taped, new, awaited=len(run.drawn) > run.taped)
+        run.taped += len(new)
+        return run.remaining if closed else run.taped + 1 - len(run.drawn)
 
     def _replay(self, step: Step, runs: Sequence[Run], steps: int) -> Burst:
         reach = max(run.longest_prompt + len(run.drawn) for run in runs)

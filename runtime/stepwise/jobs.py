@@ -11,25 +11,35 @@ from ..outputs import Output, Piece, TextPiece
 from ..scheduling.jobs import Branches, Job, Rank
 from ..scheduling.protocols import Sink
 from ..settings.kinds import TokenValues
+from ..text.chunks import Chunk
 from ..text.tokenizer import Tokenizer
 from ..voice import Voice
+from .conditions import Condition
 from .engine import Run
 from .settings import Settings
 from .slots import Request
+from .tapes import OpenTape
+
+VOICE_MARKERS = 16  # rows around a reference
 
 
 class ChunkPrompt(NamedTuple):
     branches: Branches
     tape: Tensor | None
+    condition: Condition | None
 
 
 @dataclass(kw_only=True)
 class StepwiseJob(Job[Run]):
     settings: Settings
     prefix: Tensor | None = None  # codes that the audio continues
-    budgets: Sequence[int] = ()  # the most frames of each chunk, where that is not the settings' limit
+    budgets: Sequence[int] = ()  # the most frames of each chunk of a text
     tapes: Sequence[Tensor | None] = ()  # of each chunk, if the prompt builder made them
-    in_voice: Callable[[int, Tensor], ChunkPrompt] | None = None  # a later chunk's, with an earlier as its voice
+    condition: Condition | None = None
+    in_voice: Callable[[int, Voice], ChunkPrompt] | None = None  # a later chunk's, with an earlier as its voice
+    clones_turns: bool = False  # whether such a voice needs its transcript, and so must be whole
+    rewrite: Callable[[str], tuple[Chunk, Tensor, int]] | None = None  # a longer text's chunk, tape and most frames
+    open_tape: OpenTape | None = None
 
     @property
     def rank(self) -> Rank | None:
@@ -38,19 +48,49 @@ class StepwiseJob(Job[Run]):
             return None
         return Rank(self.settings.max_steps, (values.attempt_id or 0) + self.candidate)
 
+    @property
+    def waiting(self) -> bool:
+        return self.live and bool(self.runs) and self.runs[0].waiting
+
+    def open_text(self) -> bool:
+        """A tape's last entry ends the text, so that is left off until the end is known. The prompt may not have it."""
+        (tape,) = self.tapes
+        if tape is None or not len(tape):
+            return False
+        self.open_tape = OpenTape(tape[:-1].tolist())
+        self.budgets = ()
+        self.live = True
+        return True
+
+    def extend_text(self, text: str) -> None:
+        assert self.rewrite is not None and self.open_tape is not None
+        chunk, tape, _ = self.rewrite(text)
+        self.chunks = [chunk]
+        self.open_tape.extend(tape[:-1].tolist())
+
+    def close_text(self, text: str) -> None:
+        assert self.rewrite is not None and self.open_tape is not None
+        chunk, tape, most_frames = self.rewrite(text)
+        self.chunks = [chunk]
+        self.open_tape.close(tape.tolist(), most_frames)
+
     def next_run(self, slots: Sequence[int]) -> Run:
         return Run(self.next_request(), slots)
 
     def next_request(self) -> Request:
         chunk = len(self.runs)
         branches = self.prompts[chunk]
-        tape = self.tapes[chunk] if self.tapes else None
-        if chunk and self.in_voice is not None:
-            reference = self._reference(max(map(len, branches)))
-            if len(reference):
-                branches, tape = self.in_voice(chunk, reference)
+        prompt = ChunkPrompt(branches, self.tapes[chunk] if self.tapes else None, self.condition)
+        if chunk and self.in_voice is not None and (voice := self._voice(max(map(len, branches)))):
+            prompt = self.in_voice(chunk, voice)
         settings = replace(self.settings, max_steps=self.budgets[chunk]) if self.budgets else self.settings
-        return settings.request(*branches, tape=tape, candidate=self.candidate, chunk=self.first_chunk + chunk)
+        return settings.request(
+            *prompt.branches,
+            tape=self.open_tape or prompt.tape,
+            condition=prompt.condition,
+            candidate=self.candidate,
+            chunk=self.first_chunk + chunk,
+        )
 
     def frames(self, chunk: int, start: int = 0, count: int | None = None) -> Tensor:
         run = self.runs[chunk]
@@ -58,13 +98,18 @@ class StepwiseJob(Job[Run]):
         return self.settings.rule.frames(run.drawn[start:end], self.settings.depth)
 
     def as_voice(self) -> dict[str, object]:
-        codes = self._reference(self.settings.decoder.context // 2)
-        return {"voice": Voice(codes)} if len(codes) else {}
+        voice = self._voice(self.settings.decoder.context // 2) if self.clones_first else None
+        return {"voice": voice} if voice else {}
 
-    def _reference(self, rows: int) -> Tensor:
-        """An earlier chunk's codes, as the voice of a prompt of so many rows."""
-        # The reference and its markers may have half of the room that the prompt leaves; new frames need the rest.
-        return self.frames(self.source_chunk, 0, max(0, (self.settings.decoder.context - rows - 16) // 2))
+    def _voice(self, rows: int) -> Voice | None:
+        """An earlier chunk, as the voice of a prompt of so many rows."""
+        room = self.settings.decoder.context - rows - VOICE_MARKERS
+        # It may have half of the room that the prompt leaves; new frames need the rest. A turn cannot be cut.
+        codes = self.frames(self.source_chunk, 0, None if self.clones_turns else max(0, room // 2))
+        if not self.clones_turns:
+            return Voice(codes) if len(codes) else None
+        said = self.chunks[self.source_chunk].said
+        return Voice(codes, said) if 0 < len(codes) <= room - len(said.encode()) // 2 else None
 
 
 class TextSink(Sink):

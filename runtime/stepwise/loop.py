@@ -34,10 +34,12 @@ class StepwiseLoop(Loop[Run]):
     def prefill(self, runs: Sequence[Run], prefilled: Iterable[Run]) -> int:
         sources = (run for run in prefilled if self.engine.holds_prefill(run))
         holders = {prompt: slot for run in sources for prompt, slot in run.slot_of_prompt.items()}
+        for run in runs:
+            self.engine.condition(run)
         self._compute(runs, set(holders))
         for count, run in enumerate(runs):
             for slot, rows in zip(run.slots, run.request.branches, strict=True):
-                prompt = rows.numpy().tobytes()
+                prompt = run.request.key(rows)
                 missing = len(rows) - 1 - run.prefilled.get(slot, 0)
                 if missing and prompt not in holders:
                     return count
@@ -50,7 +52,7 @@ class StepwiseLoop(Loop[Run]):
         return len(runs)
 
     def must_copy_now(self, prompt: Tensor, source: Run) -> bool:
-        return bool(self.engine.decoder.recurrent) and prompt.numpy().tobytes() in source.slot_of_prompt
+        return bool(self.engine.decoder.recurrent) and source.request.key(prompt) in source.slot_of_prompt
 
     def batch(self, runs: Sequence[Run]) -> list[Run]:
         """As many as fit one bucket and one sampling variant."""
@@ -90,12 +92,16 @@ class StepwiseLoop(Loop[Run]):
         room = self._prefiller.room
         branches = ((run, *branch) for run in runs for branch in zip(run.slots, run.request.branches, strict=True))
         for run, slot, rows in branches:
-            prompt = rows.numpy().tobytes()
+            prompt = run.request.key(rows)
             if prompt in taken or not room:
                 continue
             taken.add(prompt)
             prefix = rows[: self._prefixes.length(rows)]
-            if slot not in run.prefilled and len(prefix) and self._prefixes.restore(prefix, slot):
+            if (
+                slot not in run.prefilled
+                and len(prefix)
+                and self._prefixes.restore(run.request.key(prefix), len(prefix), slot)
+            ):
                 run.prefilled[slot] = len(prefix)
                 self._metrics.reused_rows += len(prefix)
             start = run.prefilled.get(slot, 0)
@@ -111,4 +117,4 @@ class StepwiseLoop(Loop[Run]):
             run.prefilled[slot] = start + len(rows)
             self._metrics.prefilled_rows += len(rows)
             if start < len(prefix) <= start + len(rows):
-                self._prefixes.keep(prefix, slot)
+                self._prefixes.keep(run.request.key(prefix), len(prefix), slot)

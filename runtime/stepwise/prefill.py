@@ -1,7 +1,7 @@
 """Prompt rows through the backbone, into their slots' caches."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ...artifacts.manifest import StateSpec
-from ..execution.executor import Executor, Routine
+from ..execution.executor import Executor
 from ..execution.graphs import Graphs, buckets
 from ..execution.state import State
 from ..execution.transfers import upload
+from .conditions import Conditions
 
 TILE = 16  # rows of a sequence, where prompts are packed
 _BUCKET_STEP = 4  # tiles
@@ -35,14 +36,14 @@ class Prefill:
     which its next part or its steps overwrite before anything reads them. Otherwise a call takes one part.
     """
 
-    def __init__(self, executor: Executor, state: State, graphs: Graphs, chunk: int) -> None:
+    def __init__(self, executor: Executor, state: State, graphs: Graphs, chunk: int, conditions: Conditions) -> None:
         plan = executor.plan
         self._device = executor.device
         alike: dict[StateSpec, list[str]] = defaultdict(list)
         for name, spec in plan.state_of("prefill").items():
             alike[spec].append(name)
         self.stacks = {spec: state.stack(names) for spec, names in alike.items()}  # each [layers, slots, ...]
-        self._routine = executor.routine("prefill", state)
+        self._routine = partial(executor.routine("prefill", state), **conditions.tensors)
         programs = (plan.programs[call.program] for call in plan.routines["prefill"])
         self.room = min(chunk, *(program.dimensions["count"].most for program in programs))
         tiles = min(self.room // TILE, executor.most_sequences("prefill"))
@@ -94,7 +95,7 @@ class Prefill:
         self._replays[min(size for size in self._replays if size >= len(table))]()
 
 
-def _run_packed(routine: Routine, span: Tensor, columns: int, table: Tensor) -> None:
+def _run_packed(routine: Callable[..., object], span: Tensor, columns: int, table: Tensor) -> None:
     parts = (table[:, 0], table[:, 1], table[:, 2:])
     slots, positions, rows = (part.clone(memory_format=torch.contiguous_format) for part in parts)
     routine(rows=rows.view(-1, columns), slots=slots, positions=positions, span=span)

@@ -20,7 +20,7 @@ class VoicePrefixes:
         self._rule = rule
         self._most_rows = min(_MOST_ROWS, decoder.context) if decoder.frames and not decoder.recurrent else 0
         self._size = min(max(state.slots, _FEWEST_VOICES), _MOST_VOICES)
-        self._places: dict[bytes, int] = {}  # in the pool, by the prefix's rows
+        self._places: dict[bytes, int] = {}  # in the pool, by the prefix's key
         self._pools: list[tuple[Tensor, Tensor]] = []  # each with its stack of the slots' state
         for index, stack in enumerate(prefill.stacks.values() if self._most_rows else ()):
             layers, _, heads, _, size = stack.shape
@@ -36,25 +36,23 @@ class VoicePrefixes:
         ends = np.flatnonzero(audio[:-1] & ~audio[1:]) + 1
         return min(int(ends[-1]), self._most_rows) // TILE * TILE if len(ends) else 0
 
-    def restore(self, prefix: Tensor, slot: int) -> bool:
-        """Give a slot the state of these rows, if it is here."""
-        key = prefix.numpy().tobytes()
+    def restore(self, key: bytes, rows: int, slot: int) -> bool:
+        """Give a slot the state of a prefix of so many rows, if it is here."""
         if key not in self._places:
             return False
         place = self._places.pop(key)
         self._places[key] = place
         for pool, stack in self._pools:
-            stack[:, slot, :, : len(prefix)].copy_(pool[:, place, :, : len(prefix)])
+            stack[:, slot, :, :rows].copy_(pool[:, place, :, :rows])
         return True
 
-    def keep(self, prefix: Tensor, slot: int) -> None:
-        """Take the state of these rows from a slot. An interrupt may lose an entry, and cannot leave a wrong one."""
-        key = prefix.numpy().tobytes()
+    def keep(self, key: bytes, rows: int, slot: int) -> None:
+        """Take the state of a prefix from a slot. An interrupt may lose an entry, and cannot leave a wrong one."""
         if key in self._places:
             return
         if len(self._places) == self._size:
             del self._places[next(iter(self._places))]
         place = min(set(range(self._size)) - set(self._places.values()))
         for pool, stack in self._pools:
-            pool[:, place, :, : len(prefix)].copy_(stack[:, slot, :, : len(prefix)])
+            pool[:, place, :, :rows].copy_(stack[:, slot, :, :rows])
         self._places[key] = place

@@ -16,14 +16,17 @@ from ..settings.kinds import FramePartValues, FrameValues, SamplingValues, Token
 from ..settings.reading import asked_for, names_of, read
 from ..settings.rules import check_frame_bounds
 from . import counter
+from .conditions import Condition
 from .rule import StepRule
 from .slots import Request
+from .tapes import OpenTape
 
 TOKEN_SETTINGS = names_of(TokenValues, text_only=False)
 FRAME_PART_SETTINGS = names_of(FramePartValues, text_only=False)
 FRAME_SETTINGS = names_of(FrameValues, text_only=False)
 GUIDANCE = 1.5  # when a neutral prompt is given without a scale
 _NEUTRAL_STOP = {name: layout.NEUTRAL[name.removeprefix("stop_")] for name in layout.STOP_SETTINGS}
+_PENALTIES = ("repetition_penalty", "presence_penalty")
 _ANY_SAMPLING = Variants()
 
 
@@ -55,6 +58,7 @@ class Settings:
     depth: int = 1  # channels in use
     guided: bool = False
     attempt_id: int | None = None  # if the counter generator makes the draws
+    asked: frozenset[str] = frozenset()  # the names of those that are no defaults
 
     @classmethod
     def check(
@@ -70,9 +74,8 @@ class Settings:
         """
         frames = plan.decoder.frames
         valid = valid or (FRAME_SETTINGS if frames else TOKEN_SETTINGS)
-        if frames and not frames.decides:
-            valid = [name for name in valid if name not in layout.STOP_SETTINGS]
-        asked = asked_for(plan.family, settings, valid)
+        lacking = _lacking(plan.decoder)
+        asked = asked_for(plan.family, settings, [name for name in valid if name not in lacking])
         for pins in ({}, *variants.sampling):
             chosen = {**pins, **asked}
             checked = (
@@ -117,10 +120,15 @@ class Settings:
         n_vq = check_count("n_vq", values.n_vq or codebooks, 1, codebooks)
         if n_vq < codebooks and not rule.truncates:
             raise Error(f"{plan.family} was trained with all {codebooks} codebooks only. Leave out n_vq.")
-        check_frame_bounds(values.min_frames, values.max_frames)
+        min_frames = values.min_frames if "min_frames" in chosen else min(values.min_frames, values.max_frames)
+        check_frame_bounds(min_frames, values.max_frames)
 
         rows = _code_controls(values, n_vq, codebooks)
+        if frames.predictor:
+            _for_predictor(rows[1:], values, chosen)
         sampling = _by_name(layout.SETTINGS, rows[:n_vq])
+        if frames.predictor:  # whose heads have no penalty pinned
+            sampling |= {name: sampling[name][:1] for name in _PENALTIES}
         guidance = values.guidance
         if guidance is None:
             guidance = 1.0 if values.neutral is None else GUIDANCE
@@ -144,9 +152,10 @@ class Settings:
             controls=torch.tensor(table, dtype=torch.float32),
             max_steps=values.max_frames,
             stop_ids=frozenset([frames.stop.id]),
-            min_steps=values.max_frames if decoder.suppress_stop else values.min_frames,
+            min_steps=values.max_frames if decoder.suppress_stop else min_frames,
             depth=rule.first_code + n_vq,
             guided=guidance != 1,
+            asked=frozenset(chosen),
         )
 
     @property
@@ -158,7 +167,8 @@ class Settings:
         rows: Tensor,
         neutral: Tensor | None = None,
         *,
-        tape: Tensor | None = None,
+        tape: Tensor | OpenTape | None = None,
+        condition: Condition | None = None,
         candidate: int = 0,
         chunk: int = 0,
     ) -> Request:
@@ -181,7 +191,37 @@ class Settings:
             stop_channels=min(self.rule.stop_channels, self.depth),
             min_steps=self.min_steps,
             tape=tape,
+            condition=condition,
         )
+
+
+def _lacking(decoder: Decoder) -> set[str]:
+    """The settings of a speech model that are for parts which this one does not have."""
+    frames = decoder.frames
+    parts = {
+        layout.STOP_SETTINGS: frames and frames.decides,
+        layout.PREDICTOR_SETTINGS: frames and frames.predictor,
+        ("speaker",): decoder.speakers,
+        ("conditioning",): decoder.conditioning and decoder.conditioning.size,
+    }
+    return {name for names, present in parts.items() if not present for name in names}
+
+
+def _for_predictor(rows: list[list[float]], values: FrameValues, chosen: Mapping[str, object]) -> None:
+    """Change a predictor's rows of settings: a single penalty is not for it, and its own settings go first.
+
+    Its own defaults give way to a setting that was chosen for all codebooks.
+    """
+    for column, name in enumerate(layout.SETTINGS):
+        own = f"predictor_{name}"
+        value = None
+        if name in _PENALTIES:
+            value = None if isinstance(getattr(values, name), tuple) else layout.NEUTRAL[name]
+        elif own in chosen or name not in chosen:
+            value = getattr(values, own)
+        if value is not None:
+            for row in rows:
+                row[column] = value
 
 
 def _by_name(names: Sequence[str], rows: list[list[float]]) -> dict[str, tuple[float, ...]]:

@@ -8,7 +8,9 @@ from torch import Tensor
 from ...artifacts import controls as layout
 from ...artifacts.manifest import Decoder
 from ..execution.transfers import upload
+from .conditions import Condition
 from .rule import StepRule
+from .tapes import OpenTape
 
 
 @dataclass(frozen=True)
@@ -24,12 +26,17 @@ class Request:
     neutral: Tensor | None = None  # the prompt rows of guidance's second branch
     stop_channels: int = 1  # each of so many first channels must draw a stop id
     min_steps: int = 0  # before which nothing ends it
-    tape: Tensor | None = None  # int64 [steps, taped columns]
+    tape: Tensor | OpenTape | None = None  # int64 [steps, taped columns]
+    condition: Condition | None = None
 
     @property
     def branches(self) -> list[Tensor]:
         """The prompts that each take a slot and a row of the batch."""
         return [self.rows] if self.neutral is None else [self.rows, self.neutral]
+
+    def key(self, rows: Tensor) -> bytes:
+        """Equal for prompt rows, of this request and of others, that leave equal state."""
+        return rows.numpy().tobytes() + (self.condition.key if self.condition else b"")
 
     def stops(self, step: int, codes: list[int]) -> bool:
         """Whether these draws end the run."""
@@ -79,9 +86,16 @@ class Slots:
             self._first_stop[slot].fill_(start + request.min_steps)
         if self.rule.taped:
             tape = torch.tensor(list(self.rule.taped.values())).repeat(len(request.draws), 1)
-            if request.tape is not None:
+            if isinstance(request.tape, Tensor):
                 tape[: len(request.tape)] = request.tape[: len(tape)]
             upload(tape, self._tape[slot, start : start + len(tape)])
+
+    def extend_tape(self, slot: int, position: int, entries: list[list[int]], *, awaited: bool) -> None:
+        """Write entries from the step at `position` on. If the first is `awaited`, that step's row was made without."""
+        tape = self._tape[slot, position : position + len(entries)]
+        upload(torch.tensor(entries[: len(tape)], dtype=torch.int64), tape)
+        for index, place in enumerate(self.rule.taped if awaited else ()):
+            self.rows[slot, place].copy_(tape[0, index])
 
     def gather(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """A batch's rows [batch, columns], positions [batch] and controls [channels, batch, COLUMNS]."""

@@ -1,6 +1,6 @@
 """One step of a batch: the backbone, then a draw for each channel. On a GPU this is the frame's one graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from ..execution.executor import Executor
 from ..execution.state import State
 from ..execution.transfers import upload
 from .slots import Slots
+
+Backbone = Callable[..., dict[str, Tensor]]  # the routine, for one bucket
 
 
 class Trace(NamedTuple):
@@ -27,7 +29,9 @@ class Trace(NamedTuple):
 class Step:
     """Advances the slots in `self.batch` by one row each. With no backbone, it draws from the slots' `hidden`."""
 
-    def __init__(self, executor: Executor, state: State, slots: Slots, size: int, pins: Pins, backbone: bool) -> None:
+    def __init__(
+        self, executor: Executor, state: State, slots: Slots, size: int, pins: Pins, backbone: Backbone | None
+    ) -> None:
         decoder = executor.plan.decoder
         device = executor.device
         self._seating = torch.zeros(3 * size, dtype=torch.int64, device=device)  # so that one copy fills both
@@ -35,7 +39,7 @@ class Step:
         self.batch = self._seating[2 * size :]
         self._slots = slots
         self._seated = [(0, 0, 0)] * size
-        self._backbone = executor.routine("backbone", state, size) if backbone else None
+        self._backbone = backbone
         self._span = torch.empty(max(decoder.context, len(decoder.channels)), dtype=torch.uint8, device=device)
         self._unused = torch.full_like(self.batch, slots.rule.unused_code)
         self._channels = [
@@ -83,7 +87,7 @@ class Step:
         logits = []
         fed = {"x": hidden}
         for channel, own in zip(self._channels[:depth], controls, strict=False):
-            values = channel(controls=own, **fed)
+            values = channel(controls=own, hidden=hidden, **fed)
             fed = {name: values[name] for name in ("x", "projected") if name in values}
             codes.append(values["code"])
             logits.append(values["logits"])

@@ -83,6 +83,9 @@ class OmniVoiceIntake:
         script = self._script(settings, reading.text, encode)
         return self._text_job(reading, script, settings, by_sentence=False).chunks
 
+    def live_room(self, given: Mapping[str, object], encode: Encode) -> int:
+        return 0
+
     def prepare_clip(self, clip: Clip, codec: Codec, preprocess: bool | None) -> tuple[Tensor, float]:
         if preprocess not in (None, True, False):
             raise Error(f"preprocess must be True or False, not {preprocess!r}.")
