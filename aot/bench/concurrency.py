@@ -53,6 +53,7 @@ def bench_concurrency(
     new_voices: float = 0.0,
     hang_ups: float = 0.0,
     websocket: bool = False,
+    expect: str | None = None,
     progress: Progress | None = None,
 ) -> list[Load]:
     """For each count, that many clients keep a request each under way. Every text differs.
@@ -65,7 +66,8 @@ def bench_concurrency(
     hang_ups = check_number("The share of hang-ups", hang_ups, 0, 0.9)
     if websocket and new_voices:
         raise Error("A WebSocket's request cannot bring a clip. Leave out --new-voices or --websocket.")
-    plan = Bundle.open(bundle).manifest.plan
+    opened = Bundle.open(bundle, expect)
+    plan = opened.manifest.plan
     report = progress or (lambda _: None)
     if plan.codec is None or plan.prompt is None:
         raise Error("--concurrency times streamed speech, so it needs a whole speech model with its codec.")
@@ -75,6 +77,8 @@ def bench_concurrency(
     with tempfile.TemporaryDirectory(prefix="framekiln-") as voices:
         sample_voice(plan).save(Path(voices, "default.voice"))
         options = ["--voices", voices, "--slots", str(max(2, *counts)), *(["--device", str(device)] if device else [])]
+        if opened.expected:
+            options += ["--expect", opened.expected]
         with _server(str(bundle), options) as port:
             for index, size in enumerate(counts):
                 report(f"Timing {size} streams")

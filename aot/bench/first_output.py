@@ -41,12 +41,12 @@ def first_output(model: "Model") -> None:
             next(pieces)
 
 
-def main(bundle: str, device: str) -> None:
+def main(bundle: str, device: str, expect: str | None = None) -> None:
     torch.zeros(1, device=device).item()
     started = time.perf_counter()
     from ...runtime.model import load
 
-    first_output(load(bundle, device))
+    first_output(load(bundle, device, expect=expect))
     print(time.perf_counter() - started)
 
 

@@ -20,10 +20,11 @@ def bench(
     rows: int | None = None,
     seconds: float = 2.0,
     baselines: bool = True,
+    expect: str | None = None,
     progress: Callable[[str], None] | None = None,
 ) -> Report:
     """Time one request with the default sampling and its stop suppressed: `steps` steps after `rows` prompt rows."""
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle, expect)
     if not 0 <= seconds <= 3600:
         raise Error(f"seconds must be from 0 to 3600, not {seconds}.")
     measure = masked.bench_masked if opened.manifest.plan.decoder.masked else stepwise.bench_stepwise

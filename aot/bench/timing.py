@@ -34,7 +34,10 @@ def cold_start(bundle: Bundle, device: torch.device) -> float:
     for name in bundle.manifest.files if bundle.repository else ():
         bundle.file(name, quick=True)  # downloading is no part of it
     command, environment = module_command("aot.bench.first_output")
-    done = subprocess.run([*command, str(bundle.root), str(device)], env=environment, capture_output=True, text=True)
+    command += [str(bundle.root), str(device)]
+    if bundle.expected:  # checking every file is then part of a start
+        command.append(bundle.expected)
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise Error(f"The bundle did not run in a new process: {done.stderr.strip().rpartition(chr(10))[2]}")
     return float(done.stdout.split()[-1])

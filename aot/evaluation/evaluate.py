@@ -35,13 +35,16 @@ def evaluate(
     seed: int = 0,
     baseline_seed: int | None = None,
     device: str | torch.device | None = None,
+    expect: str | None = None,
+    expect_baseline: str | None = None,
     progress: Progress | None = None,
 ) -> Evaluation:
     """Speak some texts, transcribe them with Whisper, and measure what went wrong. A bad result raises nothing.
 
     `texts` is a list, or a file with one on each line. Text i is spoken with `seed + i`, and by the baseline with
     `baseline_seed + i`, which by default is the same. `max_wer` is a fraction. `report` is a folder for the page.
-    `normalize` is the setting; what is heard is compared with the texts as they were given.
+    `normalize` is the setting; what is heard is compared with the texts as they were given. `expect` and
+    `expect_baseline` are the digests that the two bundles must have.
     """
     lines = read_texts(texts)
     if language is None:
@@ -49,11 +52,13 @@ def evaluate(
     if max_wer is not None:
         check_number("The bound on the word error rate, a fraction,", max_wer, 0, 1)
     check_seeds(seed, baseline_seed, baseline is not None)
+    if expect_baseline is not None and baseline is None:
+        raise Error("A baseline's digest needs a baseline. Give both, or neither.")
     if report is not None:
         check_report_folder(report)
-    place = Speaker.open(bundle, device).device
+    place = Speaker.open(bundle, device, expect).device
     if baseline is not None:
-        Speaker.open(baseline, device)
+        Speaker.open(baseline, device, expect_baseline)
     whisper = open_whisper(DEFAULT_ASR if asr is None else asr, "en" if language is None else language, place)
     for text in lines:
         if not whisper.normaliser.words(text):
@@ -70,6 +75,8 @@ def evaluate(
         seed=seed,
         baseline_seed=baseline_seed,
         device=device,
+        expect=expect,
+        expect_baseline=expect_baseline,
         progress=progress,
     )
     evaluation = score(recording, whisper, max_wer=max_wer, progress=progress)

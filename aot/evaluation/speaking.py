@@ -35,8 +35,8 @@ class Speaker:
     location: Location
 
     @classmethod
-    def open(cls, location: Location, device: str | torch.device | None) -> "Speaker":
-        bundle = Bundle.open(location)
+    def open(cls, location: Location, device: str | torch.device | None, expect: str | None = None) -> "Speaker":
+        bundle = Bundle.open(location, expect)
         plan = bundle.manifest.plan
         if plan.decoder.frames is None:
             raise Error(f"{location} is a text model ({plan.family}), and eval judges speech. Use `framekiln diff`.")
@@ -62,6 +62,8 @@ def record(
     seed: int = 0,
     baseline_seed: int | None = None,
     device: str | torch.device | None = None,
+    expect: str | None = None,
+    expect_baseline: str | None = None,
     progress: Progress | None = None,
 ) -> Recording:
     """Speak the texts with a bundle, and with its baseline, loading one at a time. Text i gets `seed + i`.
@@ -72,13 +74,13 @@ def record(
     tell = progress or (lambda _: None)
     lines = read_texts(texts)
     seed, baseline_seed = check_seeds(seed, baseline_seed, baseline is not None)
-    speaker = Speaker.open(bundle, device)
+    speaker = Speaker.open(bundle, device, expect)
     prompting = _Prompting(voice, transcript, language, normalize)
     if baseline is None:
         speech, _ = _speak(speaker, lines, seed, prompting, tell)
         return Recording(lines, speech)
 
-    teacher = Speaker.open(baseline, device)
+    teacher = Speaker.open(baseline, device, expect_baseline)
     lines = lines * math.ceil(FEWEST_PAIRS / len(lines))
     speech, settings = _speak(speaker, lines, seed, prompting, tell)
     _free_memory()
@@ -141,7 +143,7 @@ def _speak(
     tell(f"Speaking {len(texts)} texts with {speaker.location}")
     if speaker.bundle.manifest.random_weights:
         tell("warning: this bundle has random weights, so its output is noise.")
-    model = load(speaker.location, speaker.device)
+    model = load(speaker.location, speaker.device, expect=speaker.bundle.expected)
     settings = prompting.settings(model)
     audio = speak_all(model, texts, seed, settings)
     return Speech(os.fspath(speaker.location), seed, audio), settings
