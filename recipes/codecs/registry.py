@@ -32,10 +32,11 @@ def is_codec(model_type: object) -> bool:
     return isinstance(model_type, str) and model_type in CODECS
 
 
-def add_codec(model: Checkpoint, draft: Draft, default: str | None, needs: Needs) -> Codec | None:
+def add_codec(model: Checkpoint, draft: Draft, default: str | Checkpoint | None, needs: Needs) -> Codec | None:
     """Add the codec that the build names; else the one that comes with the model; else its `default`.
 
-    A frame-only build has none unless it names one.
+    That is a name, or the part of the model's own checkpoint that is its codec. A frame-only build has none unless it
+    names one.
     """
     name = draft.options.codec
     if name == "none" or (name is None and draft.options.only_frame):
@@ -59,10 +60,12 @@ def _named(model: Checkpoint, name: str, needs: Needs) -> Checkpoint:
     return _carried_by(named, needs) or named
 
 
-def _own(model: Checkpoint, default: str | None, needs: Needs) -> Checkpoint:
+def _own(model: Checkpoint, default: str | Checkpoint | None, needs: Needs) -> Checkpoint:
     carried = _carried_by(model, needs)
     if carried:
         return carried
+    if isinstance(default, Checkpoint):
+        return default
     if default is None:
         raise Error(f"{model.name} does not name its codec. Give --codec MODEL, or --codec none for codes only.")
     if model.source is None and default == HIGGS_CODEC:  # its config has the codebooks of whichever model it is for

@@ -32,9 +32,6 @@ class StandaloneCodec:
         self._voices = RecentVoices[Voice]()
         self._encoding = threading.Lock()  # the encoder has one state, for all the calls of a clip
 
-    def encode(self, waveform: Tensor) -> Tensor:
-        return self.voice(waveform, None, None).codes
-
     def voice(self, waveform: Tensor, transcript: str | None, level: float | None) -> Voice:
         """The voice of a clip [channels, samples]. One that was encoded lately is known by its samples."""
         _check_clip(self._codec.spec, waveform.shape[1])
