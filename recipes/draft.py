@@ -1,14 +1,15 @@
 """A plan under construction: recipes add weights, state and calls to it."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Literal, cast
 
 import torch
 from msgspec import structs
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..artifacts.errors import Error
+from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import (
     Call,
     Codec,
@@ -27,6 +28,7 @@ from .programs import Definition, kind_of, trace
 from .programs.tracing import spec_of
 
 SLOTS = {"slots": Dimension(typical=2, most=4096)}
+COUNT = {"count": Dimension(typical=256, most=2**17)}
 
 
 def floats(*shape: int | str) -> TensorSpec:
@@ -77,6 +79,35 @@ class Draft:
         self.unused: list[str] = []
         self.superseded: set[str] = set()  # weights that are dropped unless some call still binds them
         self.batches: tuple[int, ...] = (1,)  # unless the user names others
+        self._replacements: dict[str, Iterator[nn.Module]] = {}
+        self._parts: set[str] = set()  # that a replacement was looked for
+        self._planned = False
+        self._numbers: Counter[str] = Counter()
+
+    def replace(self, part: str, modules: nn.Module | Iterable[nn.Module]) -> None:
+        """Have the recipe that runs next use these modules for a part: one for each of its layers, or its heads."""
+        if part in self._replacements or part in self._parts or self._planned:
+            raise Error(f"It is too late to replace {part}. Do so once, before calling the recipe that builds it.")
+        several = isinstance(modules, Iterable) and not isinstance(modules, nn.Sequential)
+        self._replacements[part] = iter(cast(Iterable[nn.Module], modules if several else [modules]))
+
+    def replacements(self, part: str) -> Iterator[nn.Module] | None:
+        """The modules that are to be a part, if it is replaced."""
+        self._parts.add(part)
+        return self._replacements.get(part)
+
+    def replacement(self, part: str) -> nn.Module | None:
+        """The next of them."""
+        modules = self.replacements(part)
+        module = None if modules is None else next(modules, None)
+        if modules is not None and module is None:
+            raise Error(f"The recipe replaces {part} with too few modules. Give one for each that the model has.")
+        return module
+
+    def numbered(self, name: str) -> str:
+        """A new scope for the weights of one of several parts of this name: `NAME.0`, then `NAME.1`."""
+        self._numbers[name] += 1
+        return f"{name}.{self._numbers[name] - 1}"
 
     def add_weights(
         self, scope: str, tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None
@@ -161,6 +192,7 @@ class Draft:
     ) -> Plan:
         """The result. It shares the draft's programs, routines and state, so a recipe may go on adding to them."""
         options = self.options
+        self._check_replacements()
         for name, spec in self.state.items():
             if not isinstance(spec, StateSpec):
                 self.state[name] = StateSpec(spec.dtype, spec.shape)
@@ -177,6 +209,14 @@ class Draft:
             options.quantize,
             self.unused,
         )
+
+    def _check_replacements(self) -> None:
+        self._planned = True
+        for part, modules in self._replacements.items():
+            if part not in self._parts:
+                raise unknown("part to replace in this build:", part, self._parts)
+            if next(modules, None) is not None:
+                raise Error(f"The recipe replaces {part} with too many modules. Give one for each that the model has.")
 
     def _note_state_kinds(self, definition: Definition, program: Program, state: Mapping[str, str]) -> None:
         for key, name in state.items():

@@ -6,18 +6,20 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..artifacts import controls
 from ..artifacts.errors import Error
 from ..artifacts.manifest import BATCH, Call, Dimension, Rows, StateSpec, TensorSpec
 from ..kernels.linear.matvec import matvec
-from .draft import SLOTS, Draft, floats, ids
+from .draft import COUNT, SLOTS, Draft, floats, ids
 from .layers import Shape
+from .modules import roles
+from .modules.attention import Cache
 from .programs import Block, Definition, Embed, Head, Norm, StepBlock, apply
 from .programs.masked import PackedBlock
+from .programs.traced import TracedBlock, TracedHead
 
-COUNT = {"count": Dimension(typical=256, most=2**17)}
 _PACKED = {"sequences": Dimension(typical=2, most=64, gpu_only=True)}  # parts of prompts that share a call
 _PROJECTION = ("norm1", "qkv")  # the weights that a table of q, k and v stands in for
 
@@ -35,6 +37,10 @@ def join_tables(draft: Draft, scope: str, tables: Sequence[Tensor], dtype: torch
 def embedding(draft: Draft, scope: str, tables: Sequence[Tensor], dtype: torch.dtype) -> tuple[Call, list[Rows]]:
     """Join one table for each column. Returns the call that embeds `rows`, and where each table now lies."""
     parts = join_tables(draft, scope, tables, dtype)
+    module = draft.replacement(scope)
+    if module is not None:
+        draft.superseded.add(parts[0].name)
+        return roles.input_embedding(draft, scope, module, [len(table) for table in tables], tables[0].shape[1]), parts
     offsets = draft.add_weights(scope, {"offsets": torch.tensor([part.start for part in parts])})
     inputs = {"rows": ids("count", len(tables))}
     return draft.call(scope, Embed(), inputs, {"table": parts[0].name, **offsets}, dimensions=COUNT), parts
@@ -63,11 +69,14 @@ class _Stored(NamedTuple):
     scope: str
     layer: Layer  # without its tensors, so that memory does not hold them twice
     weights: dict[str, str]
+    cache: Cache
+    packs: bool  # whether its prefill takes several sequences at once
 
 
 class Stack:
     """Layers of one width, and the final norm. Layers with the same block and shapes share one compiled program.
 
+    A layer may be a module. If the draft replaces the part `scope`, its modules are the layers and these go unread.
     `most_rows` limits a chunk of prefill to less than the `capacity` of the caches. `norm_dtype` is the final norm's,
     if not the model's. State is declared when `prefill` or `step` first needs it, so a `packed` stack has none.
     """
@@ -77,7 +86,7 @@ class Stack:
         draft: Draft,
         scope: str,
         shape: Shape,
-        layers: Iterable[Layer | Mapping[str, Tensor]],
+        layers: Iterable[Layer | Mapping[str, Tensor] | nn.Module],
         norm: Mapping[str, Tensor],
         frequencies: Tensor | None,
         capacity: int,
@@ -94,15 +103,25 @@ class Stack:
         self._layers: list[_Stored] = []
         self._only_layer: Layer | None = None
         rope = draft.add_weights(scope, {} if frequencies is None else {"frequencies": frequencies})
-        for index, given in enumerate(layers):
-            layer = given if isinstance(given, Layer) else Layer(given)
+        draft.superseded.update(rope.values())
+        for index, given in enumerate(draft.replacements(scope) or layers):
             layer_scope = f"{scope}.{index}"
+            self._only_layer = None
+            if not isinstance(given, Layer | Mapping):
+                self._layers.append(self._trace(layer_scope, given))
+                continue
+            layer = given if isinstance(given, Layer) else Layer(given)
             weights = draft.add_layer(layer_scope, layer.tensors)
             weights |= draft.add_weights(layer_scope, layer.exact, torch.float32)
             if layer.rotary:
                 weights |= rope
-            self._layers.append(_Stored(layer_scope, replace(layer, tensors={}, exact={}), weights))
-            self._only_layer = layer if index == 0 else None
+            bare = replace(layer, tensors={}, exact={})
+            cache = Cache(shape.kv_heads, shape.head_size)
+            self._layers.append(_Stored(layer_scope, bare, weights, cache, layer.block is plain_block))
+            if index == 0:
+                self._only_layer = layer
+        if not self._layers:
+            raise Error(f"The recipe gives {scope} no layers. Give one or more.")
 
     def tabulate(self, inputs: Tensor) -> Tensor | None:
         """The q, k and v of each of these rows, if the stack has one plain layer and so can look them up instead."""
@@ -143,11 +162,16 @@ class Stack:
         inputs = {"x": floats("count", self.shape.width)}
         return self._draft.call(f"{self._scope}.norm", Norm(self.shape.eps), inputs, self.norm, dimensions=COUNT)
 
+    def _trace(self, scope: str, module: nn.Module) -> _Stored:
+        traced = roles.block(self._draft, scope, module, self.shape.width, self._capacity)
+        layer = Layer({}, lambda activation, eps, step: TracedBlock(traced.graph, step))
+        return _Stored(scope, layer, traced.weights, traced.cache, not traced.reads_positions)
+
     def _call(self, stored: _Stored, role: str, *, step: bool, projected: bool = False) -> Call:
         shape = self.shape
         layer = stored.layer
         rows = BATCH if step else "count"
-        packs = not step and layer.block is plain_block
+        packs = not step and stored.packs
         sequences = ids(BATCH if step else "sequences" if packs else 1)
         inputs = {"x": floats(rows, shape.width), "slots": sequences, "positions": sequences}
         dimensions: dict[str, Dimension] = {}
@@ -170,7 +194,7 @@ class Stack:
         """Declare a layer's state, if that is yet to be done, and return the name of each part."""
         specs = dict(stored.layer.state)
         if stored.layer.kv_cache:
-            size = ("slots", self.shape.kv_heads, self._capacity, self.shape.head_size)
+            size = ("slots", stored.cache.kv_heads, self._capacity, stored.cache.head_size)
             cache = StateSpec(self._draft.options.dtype, size, "growing")
             specs = {"keys": cache, "values": cache, **specs}
         for key, spec in specs.items():
@@ -196,10 +220,12 @@ def head(
     decides: bool = False,
     *,
     ranks: bool = False,
+    module: nn.Module | None = None,
 ) -> Call:
     """The call that draws from `x`. `largest` is the largest id that any channel of the decoder can give.
 
     A head that `decides` whether to stop is governed by the stop settings. One that `ranks` can draw in order of score.
+    A `module`, or the draft's replacement of `name`, stands for all of `weights` between the final norm and the logits.
     """
     inputs = {
         "x": floats(BATCH, shape.width),
@@ -211,4 +237,23 @@ def head(
     settings = controls.STOP_SETTINGS if decides else controls.SETTINGS
     tables = sum(key.startswith("feedback") for key in weights)
     adapter_eps = 1e-6 if "head_norm" in weights else None  # MOSS-TTS-Local fixes it, whatever its config says
-    return draft.call(name, Head(shape.eps, tables, adapter_eps), inputs, weights, dimensions=SLOTS, pinnable=settings)
+    definition: Definition = Head(shape.eps, tables, adapter_eps)
+    replacement = draft.replacement(name)
+    module = module if replacement is None else replacement
+    if module is not None:
+        graph, weights = _trace_head(draft, name, shape, weights, module, quantised=not decides)
+        definition = TracedHead(graph, True, tables)
+    return draft.call(name, definition, inputs, weights, dimensions=SLOTS, pinnable=settings)
+
+
+def _trace_head(
+    draft: Draft, name: str, shape: Shape, weights: Mapping[str, str | Rows], module: nn.Module, *, quantised: bool
+) -> tuple[str, dict[str, str | Rows]]:
+    """The graph of the final norm and a module, and the weights of a head that runs it."""
+    draft.superseded.update(bound if isinstance(bound, str) else bound.name for bound in weights.values())
+    scope = draft.numbered(name)
+    norm = {key: draft.weight(weights[key]) for key in ("norm", "norm_bias") if key in weights}
+    size = len(draft.weight(weights["head"])) if "head" in weights else None
+    stored = roles.head_graph(draft, scope, module, shape.width, norm, shape.eps, size)
+    feedback = {key: bound for key, bound in weights.items() if key.startswith("feedback")}
+    return stored.graph, {**stored.add_to(draft, scope, quantised=quantised), **feedback}

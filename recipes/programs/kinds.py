@@ -12,12 +12,12 @@ from torch import Tensor
 from ...artifacts.errors import Error
 from ...artifacts.manifest import BATCH, Program
 from ...kernels.ops import Ops
-from . import codec, conditioning, hybrid, masked, transformer
+from . import codec, conditioning, hybrid, masked, traced, transformer
 from .base import Definition
 
 KINDS: dict[str, type[Definition]] = {
     name: kind
-    for module in (transformer, hybrid, masked, codec, conditioning)
+    for module in (transformer, hybrid, masked, codec, conditioning, traced)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, Definition)
 }
