@@ -7,9 +7,8 @@ from msgspec import structs
 from ..artifacts.decoder import Conditioning
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import Call, Dimension, Plan, TensorSpec
-from .draft import SLOTS, Draft, floats, ids
+from .draft import COUNT, SLOTS, Draft, floats, ids
 from .programs.conditioning import Condition
-from .stacks import COUNT
 
 MOST_SIZE = 4096  # of a vector
 _SEQUENCES = {"sequences": Dimension(typical=2, most=4096)}

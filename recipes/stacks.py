@@ -19,6 +19,7 @@ from .modules.attention import Cache
 from .programs import Block, Definition, Embed, Head, Norm, StepBlock, apply
 from .programs.masked import PackedBlock
 from .programs.traced import TracedBlock, TracedHead
+from .programs.transformer import BackboneHead
 
 _PACKED = {"sequences": Dimension(typical=2, most=64, gpu_only=True)}  # parts of prompts that share a call
 _PROJECTION = ("norm1", "qkv")  # the weights that a table of q, k and v stands in for
@@ -220,40 +221,32 @@ def head(
     decides: bool = False,
     *,
     ranks: bool = False,
+    of_backbone: int = 0,
+    penalised: bool = True,
     module: nn.Module | None = None,
 ) -> Call:
     """The call that draws from `x`. `largest` is the largest id that any channel of the decoder can give.
 
     A head that `decides` whether to stop is governed by the stop settings. One that `ranks` can draw in order of score.
+    With `of_backbone`, the backbone's width, it draws from `hidden`. Unless it is `penalised`, no penalty is pinned.
     A `module`, or the draft's replacement of `name`, stands for all of `weights` between the final norm and the logits.
     """
+    source = "hidden" if of_backbone else "x"
+    width = of_backbone or shape.width
     inputs = {
-        "x": floats(BATCH, shape.width),
+        source: floats(BATCH, width),
         "controls": floats(BATCH, controls.COLUMNS + 1 if ranks else controls.COLUMNS),
         "seen": TensorSpec("uint8", ("slots", seen_width(largest))),
         "slots": ids(BATCH),
         "pairs": ids(BATCH, 2),
     }
-    settings = controls.STOP_SETTINGS if decides else controls.SETTINGS
+    settings = controls.STOP_SETTINGS if decides else controls.SETTINGS if penalised else controls.SETTINGS[:3]
     tables = sum(key.startswith("feedback") for key in weights)
     adapter_eps = 1e-6 if "head_norm" in weights else None  # MOSS-TTS-Local fixes it, whatever its config says
-    definition: Definition = Head(shape.eps, tables, adapter_eps)
+    definition: Definition = (BackboneHead if of_backbone else Head)(shape.eps, tables, adapter_eps)
     replacement = draft.replacement(name)
     module = module if replacement is None else replacement
     if module is not None:
-        graph, weights = _trace_head(draft, name, shape, weights, module, quantised=not decides)
+        graph, weights = roles.head(draft, name, module, weights, source, width, shape.eps, quantised=not decides)
         definition = TracedHead(graph, True, tables)
     return draft.call(name, definition, inputs, weights, dimensions=SLOTS, pinnable=settings)
-
-
-def _trace_head(
-    draft: Draft, name: str, shape: Shape, weights: Mapping[str, str | Rows], module: nn.Module, *, quantised: bool
-) -> tuple[str, dict[str, str | Rows]]:
-    """The graph of the final norm and a module, and the weights of a head that runs it."""
-    draft.superseded.update(bound if isinstance(bound, str) else bound.name for bound in weights.values())
-    scope = draft.numbered(name)
-    norm = {key: draft.weight(weights[key]) for key in ("norm", "norm_bias") if key in weights}
-    size = len(draft.weight(weights["head"])) if "head" in weights else None
-    stored = roles.head_graph(draft, scope, module, shape.width, norm, shape.eps, size)
-    feedback = {key: bound for key, bound in weights.items() if key.startswith("feedback")}
-    return stored.graph, {**stored.add_to(draft, scope, quantised=quantised), **feedback}

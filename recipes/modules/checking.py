@@ -53,9 +53,8 @@ def check_graph(stored: Stored, cache: Cache | None, inputs: Tensors, wanted: Te
     for row in range(count if rows_alone else 0):
         alone = _results(definition, stored, tensors(row, row + 1))
         if not agrees(row, row + 1, slice(row, row + 1)):
-            parted = (
-                line for line, *both in zip(stored.lines, alone, whole, strict=True) if _differs(*both, row, count)
-            )
+            nodes = zip(stored.lines, alone, whole, strict=True)
+            parted = (line for line, one, every in nodes if _differs(one, every, row, count))
             raise ModuleFaultError(_ROWS_MEET, next(parted, ""))
 
 

@@ -1,5 +1,8 @@
 """Modules to build a block from. They are plain PyTorch by themselves, and one of our kernels each in a bundle."""
 
+from collections.abc import Sequence
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -30,8 +33,9 @@ class FusedLinear(nn.Module):
         self.scale = scale
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weights = [linear.weight for linear in self.linears]
-        biases = [linear.bias for linear in self.linears]
+        linears = cast(Sequence[nn.Linear], self.linears)
+        weights: list[Tensor] = [linear.weight for linear in linears]
+        biases: list[Tensor | None] = [linear.bias for linear in linears]
         filled = [own.new_zeros(len(own)) if bias is None else bias for own, bias in zip(weights, biases, strict=True)]
         bias = None if all(bias is None for bias in biases) else torch.cat(filled)
         y = ACTIVATIONS[self.activation](F.linear(self.norm(x), torch.cat(weights), bias))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...artifacts.errors import Error
-from ...artifacts.manifest import BATCH, Call
+from ...artifacts.manifest import BATCH, Call, Rows
 from ...kernels.linear.matvec import normalise
 from ..draft import COUNT, Draft, floats, ids
 from ..programs.traced import Traced
@@ -81,19 +81,35 @@ def input_embedding(draft: Draft, name: str, module: nn.Module, columns: Sequenc
     return draft.call(name, Traced(stored.graph, False), inputs, stored.add_to(draft, name), dimensions=COUNT)
 
 
-def head_graph(
-    draft: Draft, scope: str, module: nn.Module, width: int, norm: Tensors, eps: float, size: int | None
-) -> Stored:
-    """The final `norm`, and then a module that gives `size` logits."""
-    terms = {name: tensor.float() for name, tensor in norm.items()}
+def head(
+    draft: Draft,
+    name: str,
+    module: nn.Module,
+    weights: Mapping[str, str | Rows],
+    source: str,
+    width: int,
+    eps: float,
+    *,
+    quantised: bool,
+) -> tuple[str, dict[str, str | Rows]]:
+    """The graph from the input `source` through the final norm and a module, and all the weights of its head.
+
+    Of a built-in head's `weights`, the norm and the tables of feedback stay. A `head` gives the number of logits.
+    """
+    draft.superseded.update(bound if isinstance(bound, str) else bound.name for bound in weights.values())
+    scope = draft.numbered(name)
+    norm = {key: draft.weight(weights[key]).float() for key in ("norm", "norm_bias") if key in weights}
+    size = len(draft.weight(weights["head"])) if "head" in weights else None
 
     def forward(module: nn.Module, inputs: Tensors) -> dict[str, Tensor]:
-        x = inputs["x"][None]
-        x = normalise(x, terms["norm"], terms.get("norm_bias"), eps) if terms else x.clone()
-        return {"x": _rows_of(module(x), x, size)}
+        x = inputs[source][None]
+        x = normalise(x, norm["norm"], norm.get("norm_bias"), eps) if norm else x.clone()
+        return {"logits": _rows_of(module(x), x, size)}
 
     with _naming(module, scope):
-        return _trace(draft, scope, module, forward, {"x": _noise(_TRIAL_ROWS, width)}, _MOST_BATCH)[0]
+        stored, _ = _trace(draft, scope, module, forward, {source: _noise(_TRIAL_ROWS, width)}, _MOST_BATCH)
+    feedback = {key: bound for key, bound in weights.items() if key.startswith("feedback")}
+    return stored.graph, {**stored.add_to(draft, scope, quantised=quantised), **feedback}
 
 
 def conditioner(draft: Draft, module: nn.Module, *, size: int = 0, speakers: Sequence[str] = ()) -> Call:

@@ -70,7 +70,7 @@ class Stored:
                 qkv, frequencies, q_norm, k_norm, eps = value.args
                 norms = {} if q_norm is None else {"q_norm": q_norm.detach(), "k_norm": k_norm.detach()}
                 self.layer |= norms
-                gains = [{"input": name} for name in norms] or [None, None]
+                gains = [{"input": name} if norms else None for name in ("q_norm", "k_norm")]
                 return self._node("attention", [qkv, frequencies, *gains, eps], {"rounded": rounded})
         return self._node(value.op, value.args, value.kwargs)
 
