@@ -12,11 +12,12 @@ from torch import Tensor
 
 from .. import __version__
 from ..artifacts.bundle import GOLDEN, WEIGHTS, Bundle, describe_file, write_manifest
-from ..artifacts.errors import Error
+from ..artifacts.errors import Error, VerificationError
 from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest
 from ..recipes.families import Prepared
 from ..runtime.execution.executor import Executor, Runner
 from ..runtime.execution.loader import compiled_executor, load_programs
+from ..runtime.execution.weights import WeightReader
 from ..runtime.families.chat import ChatPrompts
 from ..runtime.text.tokenizer import open_tokenizer
 from .backends.compiling import Progress
@@ -84,30 +85,32 @@ class Assembly:
     ) -> tuple[Executor, list[Check]]:
         """Replay the golden results on a build. If the draft has none, the eager model records them first."""
         self._report(f"Checking the {' and '.join(build.backends)} programs against the eager ones, on {device}")
-        compiled = compiled_executor(bundle, build, device, programs, weight, narrow=narrow)
+        compiled = compiled_executor(bundle, build, device, programs, weight, narrow=narrow, checking=True)
         plan = bundle.manifest.plan
         if self._golden is None and GOLDEN in self.files:
             self._golden = Golden.read(bundle)
         elif self._golden is None:
-            self._golden = Golden.record(eager_executor(plan, device, compiled.weight), make_inputs(plan))
-            self._add(GOLDEN, self._golden.to_bytes())
+            self._record(eager_executor(plan, device, compiled.weight))
             compiled.unload(plan.encoder_routines)  # or a GPU would hold it beside the decoder's checks
+        assert self._golden is not None
         return compiled, self._golden.replay(compiled)
 
     def finish(
         self,
         manifest: Manifest,
-        places: Mapping[int, torch.device],
+        places: Mapping[int, torch.device | None],
         exact: Callable[[], Prepared] | None = None,
         recorded: Iterable[Check] = (),
     ) -> Manifest:
-        """Check the builds that `places` gives a device for, and write the manifest.
+        """Check the builds that `places` gives a device for, and write the manifest. Those with None stay unchecked.
 
         `exact` reads a quantised model unquantised, and `recorded` is what an earlier such comparison found.
         """
         builds = list(manifest.builds)
         recorded = list(recorded)
         for index, device in places.items():
+            if device is None:
+                continue
             bundle = self.bundle(manifest)
             programs = load_programs(bundle, builds[index], device)
             compiled, checks = self.try_out(bundle, builds[index], device, programs)
@@ -117,13 +120,37 @@ class Assembly:
             artifacts = [self._with_cache(artifact, programs[artifact.name]) for artifact in builds[index].artifacts]
             builds[index] = structs.replace(builds[index], artifacts=artifacts, verification=checks + recorded)
             del compiled, programs
+        if GOLDEN not in self.files:
+            recorded = self._record_on_cpu(self.bundle(manifest), exact)
+        for index, device in places.items():
+            if device is None:
+                builds[index] = structs.replace(builds[index], verification=recorded)
         return self._write(structs.replace(manifest, builds=builds))
 
     def finish_as_before(self, manifest: Manifest, verdict: Verdict) -> None:
-        self._report("Checked before: the same programs and weights passed in an earlier build")
+        if any(build.checked for build in verdict.builds):
+            self._report("Checked before: the same programs and weights passed in an earlier build")
+        else:
+            self._report("Taking the golden results from an earlier build of the same weights")
         for name, content in verdict.files.items():
             self._add(name, content)
         self._write(structs.replace(manifest, builds=verdict.builds))
+
+    def _record(self, eager: Executor) -> Golden:
+        self._golden = Golden.record(eager, make_inputs(eager.plan))
+        self._add(GOLDEN, self._golden.to_bytes())
+        return self._golden
+
+    def _record_on_cpu(self, bundle: Bundle, exact: Callable[[], Prepared] | None) -> list[Check]:
+        """The golden results of a draft whose programs cannot run here. Returns what int8 changes in the eager model."""
+        self._report("Recording the golden results with the eager model, on the CPU")
+        cpu = torch.device("cpu")
+        eager = eager_executor(bundle.manifest.plan, cpu, WeightReader(bundle, cpu))
+        outputs = self._record(eager).outputs
+        faulty = [name for name, values in outputs.items() if name != "rounding" and not values.isfinite().all()]
+        if faulty:
+            raise VerificationError(f"The eager model's {faulty[0]} is not finite, so no check could pass. {_ADVICE}")
+        return self._quantisation(eager, exact) if exact else []
 
     def _with_cache(self, artifact: Artifact, runner: Runner) -> Artifact:
         if not hasattr(runner, "cache") or (content := runner.cache()) is None:

@@ -7,29 +7,37 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from msgspec import structs
 
 from .. import __version__
 from ..artifacts.atomic import new_folder
-from ..artifacts.bundle import Bundle, check_replaceable
+from ..artifacts.bundle import WEIGHTS, Bundle, check_replaceable
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import FORMAT, Build, Manifest, Pins, Plan, Target
-from ..artifacts.target import resolve_device, this_machine
 from ..recipes.families import Prepared, prepare
 from ..runtime.execution.variants import MOST_STATE
 from ..runtime.pipeline import check_prompts
 from . import machine
 from .assembly import Assembly, new_manifest
-from .backends.compiling import Progress, Task, obtain, plan_build, tasks_of
+from .backends.compiling import Origins, Progress, Task, obtain, plan_build, tasks_of
 from .backends.registry import AUTO, BACKENDS, DEFAULT, usable
+from .backends.untuned import is_untuned
 from .checks.verdicts import Verdict, recall, remember, verdict_facts
 from .codec_dtype import measured, presumed
 from .order import Adapters, Device, Location, Order
 from .selection import fastest
+from .targets.memory import describe_need
+from .targets.places import Place, check_dtypes
 
-Placed = dict[torch.device, list[Build]]  # more than one where they are to be measured against each other
+Placed = dict[Place, list[Build]]  # more than one where they are to be measured against each other
+
+
+class Built(NamedTuple):
+    output: Path
+    origins: Origins
 
 
 def build(
@@ -41,6 +49,7 @@ def build(
     weights: Location | None = None,
     recipe: Location | None = None,
     device: Device | Iterable[Device] | None = None,
+    target: str | Iterable[str] | None = None,
     dtype: str | torch.dtype | None = None,
     state_dtype: str | torch.dtype | None = None,
     codec_dtype: str | torch.dtype | None = None,
@@ -61,43 +70,54 @@ def build(
     a sampling variant for each, and an empty one pins nothing. If `model` is a bundle, the output is that bundle with
     these devices, buckets and variants added. `jobs` is the number of compilers at a time. `progress` is called with a
     line of text at each step. `adapter` is one or several, each alone or in a pair with its weight.
+
+    `target` names GPUs to build for without having them, such as `sm_89` or `L4`. Their programs are checked by the
+    first `load` there. For a GPU that lacks bfloat16 the dtype defaults to float16.
     """
     dtypes = {"dtype": dtype, "state_dtype": state_dtype, "codec_dtype": codec_dtype}
     shape = {"batch": batch, "context": context, "pin": pin, "quantize": quantize, "only": only}
     parts = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe, "random_weights": random_weights}
-    order = Order.check(model, output, device=device, backend=backend, **parts, **dtypes, **shape)
-    return run_build(order, progress or (lambda _: None), jobs)
+    order = Order.check(model, output, device=device, target=target, backend=backend, **parts, **dtypes, **shape)
+    return run_build(order, progress or _quiet, jobs).output
 
 
-def run_build(order: Order, report: Progress, jobs: int | None = None) -> Path:
+def _quiet(line: str) -> None:
+    """A `Progress` that says nothing."""
+
+
+def run_build(order: Order, report: Progress, jobs: int | None = None) -> Built:
     jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
     check_replaceable(order.output)
-    for device in [] if order.extends else _devices(order):  # refuse an unfit machine before gigabytes are read
-        for name, unfit in usable(
-            order.backend or DEFAULT, device, order.options.dtype, order.options.quantize
-        ).items():
+    check_machine(order, report)
+    return Built(order.output, (_extend if order.extends else _build)(order, report, jobs))
+
+
+def check_machine(order: Order, report: Progress = _quiet) -> None:
+    """Refuse an unfit machine or dtype before anything is downloaded. A bundle to add to says its own dtypes later."""
+    options = order.options
+    dtypes = {"--dtype": options.dtype, "--codec-dtype": order.codec_dtype, "--state-dtype": options.state_dtype}
+    for place in [] if order.extends else order.places():
+        check_dtypes(place, dtypes)
+        backends = usable(order.backend or DEFAULT, place.device, options.dtype, options.quantize, place.target)
+        for name, unfit in backends.items():
             if unfit:
-                report(f"Not trying {name} on {device}. {unfit}")
-    (_extend if order.extends else _build)(order, report, jobs)
-    return order.output
+                report(f"Not trying {name} on {place}. {unfit}")
 
 
-def outline(order: Order) -> list[Task]:
+def outline(order: Order, report: Progress = _quiet) -> list[Task]:
     """The artifacts that an order needs, found without reading weights or compiling."""
     check_replaceable(order.output)
+    check_machine(order, report)
     if order.extends:
         bundle = Bundle.open(order.model)
         bundle.check_intact()
-        plan = bundle.manifest.plan
-        placed = _added_builds(order, bundle)
-    else:
-        prepared = _outline(order)
-        plan = prepared.plan
-        placed = _new_builds(order, prepared)
-    return _tasks(plan, placed)
+        return _tasks(bundle.manifest.plan, _added_builds(order, bundle, report))
+    prepared = _outline(order)
+    report_reading(prepared, report)
+    return _tasks(prepared.plan, _new_builds(order, prepared, report))
 
 
-def _build(order: Order, report: Progress, jobs: int | None) -> None:
+def _build(order: Order, report: Progress, jobs: int | None) -> Origins:
     report(f"Reading {order.model} with random weights" if order.random_weights else f"Reading {order.model}")
     if order.random_weights and any(Path(name or "-").is_dir() for name in (order.model, order.options.codec)):
         _outline(order)  # no file of weights bounds the sizes in such a config
@@ -106,14 +126,15 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
     _check_caches(prepared.plan)
     check_prompts(prepared.plan)
     report_reading(prepared, report)
-    prepared = measured(prepared, order.codec_dtype, max(_devices(order), key=lambda device: device.type), report)
-    placed = _new_builds(order, prepared)
+    gpus = [place.device for place in order.places() if place.present and place.device.type == "cuda"]
+    prepared = measured(prepared, order.codec_dtype, gpus[0] if gpus else torch.device("cpu"), report)
+    placed = _new_builds(order, prepared, report)
     with new_folder(order.output, check_replaceable) as root:
         assembly = Assembly(root, report)
         assembly.add_files(prepared)
         with ThreadPoolExecutor(1) as writer:
             written = writer.submit(assembly.add_weights, prepared)
-            obtain(_tasks(prepared.plan, placed), root, report, jobs)
+            origins = obtain(_tasks(prepared.plan, placed), root, report, jobs)
         written.result()
         candidates = [build for builds in placed.values() for build in builds]
         unchecked = assembly.bundle(new_manifest(prepared, candidates, random_weights=order.random_weights)).manifest
@@ -121,37 +142,44 @@ def _build(order: Order, report: Progress, jobs: int | None) -> None:
         timed = len(candidates) > len(placed)
         if not timed and (verdict := recall(facts)):  # timings are taken afresh
             assembly.finish_as_before(unchecked, verdict)
-            return
+            return origins
         exact = partial(read, replace(order.options, quantize=None, codec="none")) if order.options.quantize else None
         manifest = structs.replace(unchecked, builds=_chosen(assembly, unchecked, placed, report))
-        manifest = assembly.finish(manifest, dict(enumerate(placed)), exact)
+        manifest = assembly.finish(manifest, _devices(placed), exact)
         if not timed:
             added = {name: (root / name).read_bytes() for name in manifest.files.keys() - unchecked.files.keys()}
             remember(facts, Verdict(manifest.builds, added))
+    return origins
 
 
-def _extend(order: Order, report: Progress, jobs: int | None) -> None:
+def _extend(order: Order, report: Progress, jobs: int | None) -> Origins:
     """A plan describes its programs in full, so this needs no checkpoint."""
     report(f"Adding to {order.model}")
     bundle = Bundle.open(order.model)
     bundle.check_intact()
     old = bundle.manifest
-    placed = _added_builds(order, bundle)
+    placed = _added_builds(order, bundle, report)
     kept = [build for build in old.builds if all(build.target != builds[0].target for builds in placed.values())]
     recorded = {check.name: check for build in old.builds for check in build.verification if check.bound is None}
     with new_folder(order.output, check_replaceable) as root:
         assembly = Assembly(root, report)
         assembly.copy(bundle, old.files)
-        obtain(_tasks(old.plan, placed), root, report, jobs)
+        origins = obtain(_tasks(old.plan, placed), root, report, jobs)
         builds = kept + _chosen(assembly, old, placed, report)
         manifest = structs.replace(old, format=FORMAT, framekiln=__version__, builds=builds)
-        assembly.finish(manifest, dict(enumerate(placed, start=len(kept))), recorded=recorded.values())
+        assembly.finish(manifest, _devices(placed, len(kept)), recorded=recorded.values())
+    return origins
+
+
+def _devices(placed: Placed, start: int = 0) -> dict[int, torch.device | None]:
+    """Where each build can be checked, by its index in the manifest."""
+    return {index: place.present for index, place in enumerate(placed, start)}
 
 
 def _chosen(assembly: Assembly, manifest: Manifest, placed: Placed, report: Progress) -> list[Build]:
     return [
-        fastest(assembly, manifest, builds, device, report) if builds[1:] else builds[0]
-        for device, builds in placed.items()
+        fastest(assembly, manifest, builds, place.device, report) if builds[1:] else builds[0]
+        for place, builds in placed.items()
     ]
 
 
@@ -161,7 +189,7 @@ def report_reading(prepared: Prepared, report: Progress) -> None:
     unused = prepared.plan.unused
     if unused:
         patterns = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in unused)  # one for all numbered layers
-        report(f"Leaving out {len(unused)} tensors: {', '.join(patterns)}")
+        report(f"Leaving out {len(unused)} {'tensors' if unused[1:] else 'tensor'}: {', '.join(patterns)}")
 
 
 def _outline(order: Order) -> Prepared:
@@ -184,33 +212,51 @@ def _check_caches(plan: Plan) -> None:
         raise Error(f"A context of {plan.decoder.context} makes this model's caches too large. Choose a smaller one.")
 
 
-def _devices(order: Order) -> list[torch.device]:
-    """One for each distinct target: two GPUs of one kind run the same code."""
-    first: dict[Target, torch.device] = {}
-    for device in map(resolve_device, order.devices):
-        first.setdefault(this_machine(device), device)
-    return list(first.values())
-
-
-def _new_builds(order: Order, prepared: Prepared) -> Placed:
+def _new_builds(order: Order, prepared: Prepared, report: Progress) -> Placed:
     variants = (order.batches or prepared.batches, order.sampling)
-    return {
-        device: _candidates(prepared.plan, device, order.backend or DEFAULT, *variants) for device in _devices(order)
-    }
+    placed = {place: _candidates(prepared.plan, place, order.backend or DEFAULT, *variants) for place in order.places()}
+    _report_memory(prepared.plan, placed, sum(weight.nbytes for weight in prepared.weights.values()), report)
+    return placed
 
 
-def _added_builds(order: Order, bundle: Bundle) -> Placed:
+def _added_builds(order: Order, bundle: Bundle, report: Progress) -> Placed:
     """Each has the order's variants, and all that the bundle has for its kind of device; failing those, for any."""
     plan = bundle.manifest.plan
     builds = bundle.manifest.builds
+    dtypes = {"--dtype": plan.dtype, "--state-dtype": plan.decoder.recurrent}
+    dtypes["--codec-dtype"] = plan.codec.dtype if plan.codec else None
     placed = Placed()
-    for device in _devices(order):
-        same = [build for build in builds if build.target.device == device.type]
+    for place in order.places():
+        check_dtypes(place, dtypes, of_bundle=True)
+        same = [build for build in builds if build.target.device == place.device.type]
         batches = [size for build in same or builds for size in build.batches]
         sampling = [pins for build in same or builds for pins in build.sampling]
-        backend = order.backend or _backend_of(same, this_machine(device))
-        placed[device] = _candidates(plan, device, backend, (*batches, *order.batches), sampling + order.sampling)
+        backend = order.backend or (DEFAULT if place.target else _backend_of(same, place.machine))
+        candidates = _candidates(plan, place, backend, (*batches, *order.batches), sampling + order.sampling)
+        if not place.target or _improves(candidates[0], builds, report):
+            placed[place] = candidates
+    _report_memory(plan, placed, bundle.manifest.files[WEIGHTS].size, report)
     return placed
+
+
+def _improves(untuned: Build, builds: list[Build], report: Progress) -> bool:
+    """Whether it should take the place of the bundle's build for its target. A checked one stays if it lacks nothing."""
+    old = next((build for build in builds if build.target == untuned.target and build.checked), None)
+    if old is None:
+        return True
+    whole = old.batches == untuned.batches and all(pins in old.sampling for pins in untuned.sampling)
+    if whole and (old.artifacts == untuned.artifacts or not is_untuned(old)):
+        report(f"Keeping the bundle's checked programs for {old.target.gpu_arch}")
+        return False
+    if not is_untuned(old):
+        report(f"warning: the programs that were tuned on {old.target.gpu_arch} give way to untuned ones.")
+    return True
+
+
+def _report_memory(plan: Plan, placed: Placed, weights: int, report: Progress) -> None:
+    batches = [size for place, builds in placed.items() if place.device.type == "cuda" for size in builds[0].batches]
+    if batches:
+        report(describe_need(plan, weights, max(batches)))
 
 
 def _backend_of(builds: list[Build], here: Target) -> str:
@@ -223,20 +269,19 @@ def _backend_of(builds: list[Build], here: Target) -> str:
     )
 
 
-def _candidates(
-    plan: Plan, device: torch.device, backend: str, batches: Sequence[int], sampling: list[Pins]
-) -> list[Build]:
+def _candidates(plan: Plan, place: Place, backend: str, batches: Sequence[int], sampling: list[Pins]) -> list[Build]:
     if plan.decoder.recurrent and backend not in (DEFAULT, AUTO):
         raise Error(f"The {backend} back end cannot run the recurrent state of {plan.family}. Use --backend {DEFAULT}.")
     backend = DEFAULT if plan.decoder.recurrent else backend
-    names = [name for name, unfit in usable(backend, device, plan.dtype, plan.quantize).items() if not unfit]
+    device, target = place
+    names = [name for name, unfit in usable(backend, device, plan.dtype, plan.quantize, target).items() if not unfit]
     names = [name for name in names if any(map(BACKENDS[name].takes, plan.programs.values()))]
     if not names:
         raise Error(
             f"The {backend} back end takes none of the programs of {plan.family}. Build with --backend {DEFAULT}."
         )
-    return [plan_build(plan, device, name, batches, sampling, native=len(names) > 1) for name in names]
+    return [plan_build(plan, device, name, batches, sampling, native=len(names) > 1, target=target) for name in names]
 
 
 def _tasks(plan: Plan, placed: Placed) -> list[Task]:
-    return [task for device, builds in placed.items() for build in builds for task in tasks_of(plan, build, device)]
+    return [task for place, builds in placed.items() for build in builds for task in tasks_of(plan, build, *place)]

@@ -28,6 +28,7 @@ _KEYS: dict[str, Any] = {
     "weights": str,
     "recipe": str,
     "device": str | list[str],
+    "target": str | list[str],
     "dtype": str | list[str],
     "state_dtype": str,
     "codec_dtype": str,

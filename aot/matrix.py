@@ -4,14 +4,15 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error, check_count
 from ..artifacts.keys import Facts, differences, facts_of
 from ..artifacts.store import Store
-from .backends.compiling import Progress, Task, obtain
-from .build import outline, run_build
+from .backends.compiling import Origins, Progress, Task, obtain
+from .build import Built, check_machine, outline, run_build
 from .kiln_file import read_kiln_file
 from .order import Location, Order
 
@@ -33,31 +34,45 @@ def build_all(file: Location = "kiln.toml", *, jobs: int | None = None, progress
 
     Nothing is written unless the file and every config are sound. After that, a failure keeps the bundles before it.
     """
-    return run_builds(read_kiln_file(file), progress or (lambda _: None), jobs)
+    return [built.output for built in run_builds(read_kiln_file(file), progress or (lambda _: None), jobs)]
 
 
-def run_builds(orders: Sequence[Order], report: Progress, jobs: int | None = None) -> list[Path]:
+def run_builds(orders: Sequence[Order], report: Progress, jobs: int | None = None) -> list[Built]:
     jobs = None if jobs is None else check_count("jobs", jobs, 1, 1024)
+    early: Origins = {}
     if len(orders) > 1:
         store = Store.default()
-        tasks = {task.artifact.key: task for order in orders for task in outline(order)}
+        tasks = {task.artifact.key: task for tasks in _outlines(orders, report) for task in tasks}
         with tempfile.TemporaryDirectory(prefix="framekiln-") as scratch:
-            obtain([task for key, task in tasks.items() if not store.has(key)], Path(scratch), report, jobs)
+            early = obtain([task for key, task in tasks.items() if not store.has(key)], Path(scratch), report, jobs)
+    results = []
     for count, order in enumerate(orders, start=1):  # one at a time, since each holds a model in memory
         report(f"Bundle {count}/{len(orders)}: {order.output}")
-        run_build(order, report, jobs)
-    return [order.output for order in orders]
+        output, origins = run_build(order, report, jobs)
+        results.append(Built(output, {key: early.pop(key, origin) for key, origin in origins.items()}))
+    return results
 
 
-def dry_run(orders: Sequence[Order]) -> list[Planned]:
+def _outlines(orders: Sequence[Order], report: Progress) -> list[list[Task]]:
+    """The tasks of each order. The machine is checked for all of them before the first config is downloaded."""
+    for order in orders[1:]:
+        check_machine(order)
+    return [outline(order, partial(_about, report, order) if orders[1:] else report) for order in orders]
+
+
+def _about(report: Progress, order: Order, line: str) -> None:
+    report(f"{line} ({order.output})")
+
+
+def dry_run(orders: Sequence[Order], report: Progress = lambda _: None) -> list[Planned]:
     store = Store.default()
     planned = []
     stored = [(entry.about.program, entry.about.facts) for entry in store.entries()]
     first: dict[str, Path] = {}
-    for order in orders:
+    for order, tasks in zip(orders, _outlines(orders, report), strict=True):
         held = _artifacts_of(order.model) if order.extends else {}
         known = [*held.values(), *_artifacts_of(order.output).values(), *stored]
-        for task in outline(order):
+        for task in tasks:
             key = task.artifact.key
             if key in held or store.has(key):
                 compiles = False
@@ -69,7 +84,8 @@ def dry_run(orders: Sequence[Order]) -> list[Planned]:
                 compiles = True
                 why = _why(task, known)
                 first[key] = order.output
-            planned.append(Planned(str(order.output), task.artifact.name, task.job.device, key, compiles, why))
+            device = task.job.target or task.job.device
+            planned.append(Planned(str(order.output), task.artifact.name, device, key, compiles, why))
     return planned
 
 

@@ -1,4 +1,4 @@
-"""What a user asks to have built, checked as far as it can be without the model or the hardware."""
+"""What a user asks to have built, checked as far as it can be without the model."""
 
 import math
 import os
@@ -19,7 +19,9 @@ from ..artifacts.paths import user_path
 from ..artifacts.target import parse_device
 from ..recipes.draft import Options
 from ..runtime.execution.variants import MOST_BATCH, MOST_CONTEXT
-from .backends.registry import AUTO, BACKENDS
+from .backends.registry import AUTO, BACKENDS, DEFAULT, backend_for
+from .targets.names import parse_target
+from .targets.places import Place, places_of
 
 Location = str | os.PathLike[str]
 Device = str | torch.device
@@ -48,22 +50,27 @@ class Order:
     sampling: list[Pins]
     extends: bool  # whether `model` is a bundle
     codec_dtype: str = "float32"
+    targets: tuple[str, ...] = ()  # GPU architectures, which are built for without a GPU
+
+    def places(self) -> list[Place]:
+        """Refuses a device that is not here."""
+        return places_of(self.devices, self.targets)
 
     @classmethod
     def check(cls, model: Location, output: Location, **given: Any) -> "Order":
         """Takes the keyword arguments of `build`."""
         given = {name: check_option(name, value) for name, value in given.items() if value is not None}
-        on_gpu = given.get("backend") == "tensorrt" or (torch.cuda.is_available() and given.get("backend") != "onnx")
-        devices = given.get("device") or (torch.device("cuda" if on_gpu else "cpu"),)
+        targets = given.get("target", ())
+        devices = _devices(given.get("device", ()), given.get("backend"), targets)
         shaping = ("codec", "dtype", "state_dtype", "codec_dtype", "context", "quantize", "only", "random_weights")
         fixed = [name for name in (*shaping, "adapter", "weights", "recipe") if given.get(name)]
         extends = is_bundle(model)
         if extends and fixed:
             raise Error(
-                f"{model} is a bundle, so a build can only add devices, buckets and sampling to it. "
+                f"{model} is a bundle, so a build can only add devices, targets, buckets and sampling to it. "
                 f"To choose --{fixed[0].replace('_', '-')}, build from the checkpoint."
             )
-        usual = "bfloat16" if any(device.type == "cuda" for device in devices) else "float32"
+        usual = _usual_dtype(devices, targets)
         exact = "float32" in (usual, given.get("dtype"))  # whoever asks a GPU for float32 wants the codec's too
         if given.get("backend") == "onnx" and given.get("codec_dtype") == "bfloat16":
             raise Error("ONNX Runtime cannot compute in bfloat16 on a CPU. Build with --codec-dtype float32.")
@@ -89,7 +96,27 @@ class Order:
             given.get("pin", []),
             extends,
             given.get("codec_dtype", "float32" if exact else "auto"),
+            targets,
         )
+
+
+def _devices(
+    named: tuple[torch.device, ...], backend: str | None, targets: tuple[str, ...]
+) -> tuple[torch.device, ...]:
+    """With targets, a plain `cuda` means those, so that an order means the same with a GPU here and without."""
+    if targets:
+        backend_for(backend or DEFAULT, targets[0])  # refuses one that needs the GPU
+        return tuple(device for device in named if device != torch.device("cuda"))
+    on_gpu = backend == "tensorrt" or (torch.cuda.is_available() and backend != "onnx")
+    return named or (torch.device("cuda" if on_gpu else "cpu"),)
+
+
+def _usual_dtype(devices: tuple[torch.device, ...], targets: tuple[str, ...]) -> DType:
+    gpus = [device for device in devices if device.type == "cuda"]
+    if not gpus and not targets:
+        return "float32"
+    known = places_of(gpus if torch.cuda.is_available() else (), targets)
+    return "float16" if any(place.lacks_bfloat16 for place in known) else "bfloat16"
 
 
 def check_option(name: str, value: Any) -> Any:
@@ -109,6 +136,9 @@ def check_option(name: str, value: Any) -> Any:
         case "device":
             names = [part.strip() for part in value.split(",")] if isinstance(value, str) else several
             return tuple(dict.fromkeys(map(parse_device, names)))
+        case "target":
+            names = [part for item in several for part in (item.split(",") if isinstance(item, str) else [item])]
+            return () if names == ["none"] else tuple(dict.fromkeys(map(parse_target, names)))
         case "pin":
             if not all(isinstance(pins, Mapping) for pins in several):
                 raise Error(f"pin takes a dictionary of sampling settings, or a list of them, not {value!r}.")

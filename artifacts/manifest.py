@@ -147,6 +147,10 @@ class Check(Record, frozen=True):
     def passed(self) -> bool:
         return self.error is not None and (self.bound is None or self.error <= self.bound)
 
+    def __str__(self) -> str:
+        found = "not finite" if self.error is None else f"{self.error:.3g}"
+        return f"{self.name}: {self.measure} {found}, bound {self.bound}"
+
 
 class Plan(Record, frozen=True):
     """A model as a recipe describes it, before any back end is involved."""

@@ -2,14 +2,16 @@
 
 import shlex
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import msgspec
 import typer
 
 from ..artifacts.errors import Error
+from ..artifacts.manifest import Build
 from ..artifacts.paths import user_path
 from .shared import Adapters, AsJson, BundlePath, Device, Recipe, Weights, note, numbers, print_json, print_table
 
@@ -32,8 +34,12 @@ def build(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N, or several with commas. Default: a GPU if there is one.")
     ] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="GPU", help="Build for a GPU that need not be here: sm_89 or L4, or several with commas."),
+    ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="float32 (default on a CPU), bfloat16 (default on a GPU) or float16.")
+        str | None, typer.Option(help="float32 (default on a CPU), bfloat16 (on a GPU) or float16 (on one without).")
     ] = None,
     state_dtype: Annotated[
         str | None, typer.Option(help="Of a recurrent model's state: float32 (default), bfloat16 or float16.")
@@ -73,6 +79,7 @@ def build(
         "weights": weights,
         "recipe": recipe,
         "device": device,
+        "target": target or None,
         "dtype": dtype,
         "state_dtype": state_dtype,
         "codec_dtype": codec_dtype,
@@ -98,13 +105,11 @@ def build(
 
     orders = read_kiln_file(model) if output is None else [Order.check(model, output, **options)]
     if dry_run:
-        (print_json if as_json else _print_plan)(matrix.dry_run(orders))
+        (print_json if as_json else _print_plan)(matrix.dry_run(orders, note))
         return
-    with _timed([order.output for order in orders], "Built", as_json):
-        if from_file:
-            matrix.run_builds(orders, note, jobs)
-        else:
-            building.run_build(orders[0], note, jobs)
+    started = time.monotonic()
+    results = matrix.run_builds(orders, note, jobs) if from_file else [building.run_build(orders[0], note, jobs)]
+    _print_result(dict(results), "Built", time.monotonic() - started, as_json)
 
 
 def rebind(
@@ -122,20 +127,46 @@ def rebind(
     from ..aot.rebind import rebind as rebind_bundle
 
     parts: dict[str, Any] = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe}
-    with _timed([output], "Rebound", as_json):
-        rebind_bundle(bundle, model, output, device=device, progress=note, **parts)
-
-
-@contextmanager
-def _timed(outputs: list[Path], verb: str, as_json: bool) -> Iterator[None]:
     started = time.monotonic()
-    yield
-    names = [str(output) for output in outputs]
-    seconds = time.monotonic() - started
+    rebind_bundle(bundle, model, output, device=device, progress=note, **parts)
+    _print_result({output: {}}, "Rebound", time.monotonic() - started, as_json)
+
+
+def _print_result(bundles: Mapping[Path, Mapping[str, str]], verb: str, seconds: float, as_json: bool) -> None:
+    """Each bundle comes with where its artifacts came from, by key. Those not named were in a bundle already."""
+    from ..artifacts.bundle import Bundle
+
+    builds = [
+        _describe_build(output, build, origins)
+        for output, origins in bundles.items()
+        for build in Bundle.open(output.absolute()).manifest.builds
+    ]
+    names = list(map(str, bundles))
     if as_json:
-        print_json({"bundles": names, "seconds": seconds})
+        counts = Counter(origin for origins in bundles.values() for origin in origins.values())
+        totals = {"compiled": counts["compiled"], "store_hits": counts["store"]}
+        print_json({"bundles": names, "seconds": seconds, **totals, "builds": builds})
+        return
+    unchecked = dict.fromkeys(build["target"] for build in builds if not build["checked"])
+    if unchecked:
+        print(f"{verb} {', '.join(names)} in {seconds:.0f} s.")
+        print(f"The programs for {', '.join(unchecked)} are unchecked: the first load there checks them.")
     else:
         print(f"{verb} and verified {', '.join(names)} in {seconds:.0f} s.")
+
+
+def _describe_build(output: Path, build: Build, origins: Mapping[str, str]) -> dict[str, Any]:
+    programs = [
+        {"name": item.name, "backend": item.backend, "key": item.key, "origin": origins.get(item.key, "bundle")}
+        for item in build.artifacts
+    ]
+    return {
+        "bundle": str(output),
+        "target": build.target.gpu_arch or build.target.device,
+        "checked": build.checked,
+        "checks": [msgspec.structs.asdict(check) | {"passed": check.passed} for check in build.verification],
+        "programs": programs,
+    }
 
 
 def _print_plan(planned: list["Planned"]) -> None:

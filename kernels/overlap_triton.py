@@ -6,10 +6,11 @@ previous kernel does not write, past the L1 cache unless it never changes. Launc
 returns at once.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from .gpus import gpu_at
 
 _REGISTERED: set[str] = set()
 
@@ -34,12 +35,8 @@ def registered() -> tuple[str, ...]:
     return tuple(sorted(_REGISTERED))
 
 
-def supported(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
 def overlaps(tensor: Tensor) -> bool:
-    return supported(tensor.device)
+    return tensor.is_cuda and gpu_at(tensor.device).overlaps
 
 
 @triton.jit

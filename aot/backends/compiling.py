@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from msgspec import structs
@@ -14,16 +14,17 @@ from ...artifacts.errors import Error
 from ...artifacts.keys import Facts, artifact_key, facts_of, key_facts
 from ...artifacts.manifest import Artifact, Build, Pins, Plan, Program
 from ...artifacts.store import Store
-from ...artifacts.target import ANY_CPU, this_machine
+from ...artifacts.target import ANY_CPU, gpu_target, this_machine
 from ...kernels.ops import Ops
 from ...recipes.programs import Definition, definition_of, trace
 from ...runtime.execution import backends as running
 from .pool import compile_all
-from .registry import BACKENDS, DEFAULT
+from .registry import BACKENDS, DEFAULT, Backend, backend_for
 from .sources import source_digest
 from .worker import Job
 
 Progress = Callable[[str], None]
+Origins = dict[str, Literal["compiled", "store", "bundle"]]  # where each artifact came from, by its key
 
 
 class Task(NamedTuple):
@@ -42,34 +43,40 @@ def plan_build(
     sampling: Sequence[Pins],
     *,
     native: bool = False,
+    target: str | None = None,
 ) -> Build:
     """The build that `backend` would make here. Nothing is compiled.
 
-    It is for this machine if any of its programs is native code, or if `native` says so.
+    It is for this machine if any of its programs is native code, or if `native` says so. With a `target`, it is
+    for that GPU architecture instead.
     """
     batches = tuple(sorted(set(batches)))
     sampling = _variants(plan, sampling or [{}])
     forms = list(plan.forms(batches, sampling))
     names = [backend if BACKENDS[backend].takes(plan.programs[program]) else DEFAULT for program, _, _ in forms]
-    target = this_machine(device) if native or any(BACKENDS[name].NATIVE for name in names) else ANY_CPU
-    toolchains = {name: BACKENDS[name].toolchain(device) for name in dict.fromkeys(names)}
+    backends = {name: backend_for(name, target) for name in names}
+    if target:
+        machine = gpu_target(target)
+    else:
+        machine = this_machine(device) if native or any(used.NATIVE for used in backends.values()) else ANY_CPU
+    toolchains = {name: used.toolchain(device) for name, used in backends.items()}
     artifacts = []
     for name, (program, batch, pinned) in zip(names, forms, strict=True):
-        sources = _sources(plan.programs[program], name, device)
+        sources = _sources(plan.programs[program], backends[name], device)
         toolchain = toolchains[name] | {"sources": sources}
-        key = artifact_key(key_facts(plan.programs[program], batch, pinned, target, toolchain))
-        file = f"programs/{program}-{key[:16]}{BACKENDS[name].SUFFIX}"
+        key = artifact_key(key_facts(plan.programs[program], batch, pinned, machine, toolchain))
+        file = f"programs/{program}-{key[:16]}{backends[name].SUFFIX}"
         artifacts.append(Artifact(program, batch, name, key, file, pinned, sources=sources))
-    versions = {name: running.BACKENDS[name].version() for name in toolchains}
-    overlapping = tuple(kernel for name in toolchains for kernel in BACKENDS[name].overlapping(device))
-    return Build(target, batches, sampling, versions, toolchains, artifacts, overlapping)
+    versions = {name: running.BACKENDS[name].version() for name in backends}
+    overlapping = tuple(kernel for used in backends.values() for kernel in used.overlapping(device))
+    return Build(machine, batches, sampling, versions, toolchains, artifacts, overlapping)
 
 
-def _sources(program: Program, backend: str, device: torch.device) -> str:
+def _sources(program: Program, backend: Backend, device: torch.device) -> str:
     """The digest of the program's definition, of the back end, and of its forms of the operators that are called."""
     # A definition's bases may lie in other packages than its own, and the digest follows each root's package.
     classes = [base for base in type(definition_of(program)).__mro__ if issubclass(base, Definition)]
-    roots: list[Callable[..., object]] = [Program, *classes, *BACKENDS[backend].sources(device)]
+    roots: list[Callable[..., object]] = [Program, *classes, *backend.sources(device)]
     return source_digest(roots, unused_ops=set(Ops._fields) - trace(program).ops)
 
 
@@ -100,26 +107,32 @@ def _variants(plan: Plan, sampling: Sequence[Pins]) -> list[Pins]:
     return sorted(variants, key=lambda pins: -len(pins))
 
 
-def tasks_of(plan: Plan, build: Build, device: torch.device) -> list[Task]:
-    return [
-        Task(
-            artifact,
-            facts_of(plan, build, artifact),
-            Job(plan.programs[artifact.program].pinned(artifact.pinned), artifact.batch, artifact.backend, str(device)),
-        )
-        for artifact in build.artifacts
-    ]
+def tasks_of(plan: Plan, build: Build, device: torch.device, target: str | None = None) -> list[Task]:
+    tasks = []
+    for artifact in build.artifacts:
+        program = plan.programs[artifact.program].pinned(artifact.pinned)
+        job = Job(program, artifact.batch, artifact.backend, str(device), target)
+        tasks.append(Task(artifact, facts_of(plan, build, artifact), job))
+    return tasks
 
 
-def obtain(tasks: Iterable[Task], root: Path, report: Progress, jobs: int | None = None) -> None:
+def obtain(tasks: Iterable[Task], root: Path, report: Progress, jobs: int | None = None) -> Origins:
     """Put each artifact's file under `root` if it is not there: from the store, or by compiling it into both."""
     store = Store.default()
     wanted = {root / task.artifact.file: task for task in tasks}
     (root / "programs").mkdir(exist_ok=True)
+    origins: Origins = {}
+    missing = {}
     for path, task in wanted.items():
-        if not path.exists() and (content := store.get(task.artifact.key)):
+        key = task.artifact.key
+        if path.exists():
+            origins[key] = "bundle"
+        elif content := store.get(key):
             path.write_bytes(content)
-    missing = {path: task for path, task in wanted.items() if not path.exists()}
+            origins[key] = "store"
+        else:
+            missing[path] = task
+            origins[key] = "compiled"
     report(f"Compiling {len(missing)} programs; {len(wanted) - len(missing)} more are compiled already")
     started = time.monotonic()
     with closing(compile_all({path: task.job for path, task in missing.items()}, jobs)) as finished:
@@ -130,3 +143,4 @@ def obtain(tasks: Iterable[Task], root: Path, report: Progress, jobs: int | None
                 store.put(artifact.program, facts, path.read_bytes())
             except Error as error:
                 report(f"Not kept for later builds. {error} FRAMEKILN_CACHE chooses the folder.")
+    return origins

@@ -3,8 +3,7 @@
 import os
 import platform
 import subprocess
-import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from importlib import metadata
@@ -16,10 +15,13 @@ import torch
 
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Program
+from ...artifacts.target import cpu_vectors
+from ...kernels.gpus import forced_tiles, gpu_at
 from ...kernels.ops import cuda_ops, for_inductor
-from ...recipes.programs import definition_of, function
+from ...recipes.programs import definition_of, example_inputs, function
 from ...runtime.execution.inductor import check_temporary_folder
-from .export import export
+from . import toolkit
+from .export import Examples, export
 
 NAME = "inductor"
 SUFFIX = ".pt2"
@@ -41,19 +43,28 @@ def takes(program: Program) -> bool:
 
 
 def toolchain(device: torch.device) -> dict[str, str]:
-    found = {"backend": NAME, "c++": _compiler_version()}
-    check_temporary_folder()
-    found["libc"] = " ".join(platform.libc_ver())
+    found = host_toolchain()
     if device.type == "cpu":
-        found["vectors"] = torch.backends.cpu.get_cpu_capability()  # which ATEN_CPU_CAPABILITY can lower
-    else:
-        try:
-            found["triton"] = metadata.version("triton")
-        except metadata.PackageNotFoundError as error:
-            raise Error("A CUDA build needs Triton. Install framekiln's `build` extra.") from error
-        _check_cuda_headers()
-        found["gpu"] = torch.cuda.get_device_name(device)  # tuning picks kernels for this model
+        return found | {"vectors": cpu_vectors()}
+    return found | cuda_toolchain() | {"gpu": torch.cuda.get_device_name(device)}  # tuning picks kernels for this model
+
+
+def host_toolchain() -> dict[str, str]:
+    found = {"backend": NAME, "c++": toolkit.compiler_version(), "libc": " ".join(platform.libc_ver())}
+    check_temporary_folder()
     return found
+
+
+def cuda_toolchain() -> dict[str, str]:
+    """What a CUDA build takes, besides the host's tools and the GPU."""
+    try:
+        found = {"triton": metadata.version("triton")}
+    except metadata.PackageNotFoundError as error:
+        raise Error("A CUDA build needs Triton. Install framekiln's `build` extra.") from error
+    toolkit.cuda_home()
+    toolkit.check_python_headers()
+    tiles = forced_tiles()
+    return found | {"tiles": tiles} if tiles else found
 
 
 def sources(device: torch.device) -> list[Callable[..., object]]:
@@ -61,28 +72,40 @@ def sources(device: torch.device) -> list[Callable[..., object]]:
 
 
 def overlapping(device: torch.device) -> tuple[str, ...]:
-    if device.type != "cuda":
-        return ()
+    return overlapping_kernels() if device.type == "cuda" and gpu_at(device).overlaps else ()
+
+
+def overlapping_kernels() -> tuple[str, ...]:
     from ...kernels import overlap_triton
 
     cuda_ops()  # imports every kernel, and each that may overlap registers itself
-    return overlap_triton.registered() if overlap_triton.supported(device) else ()
+    return overlap_triton.registered()
 
 
 def environment(device_type: str) -> dict[str, str]:
     """Inductor reads these as it is imported."""
-    return {
+    variables = {
         # Inductor probes the processor's vector extensions with test programs, which can take longer than the build.
         # CPU code takes the processor's word for them, and the host code of a CUDA program has no use for any.
         "TORCHINDUCTOR_VEC_ISA_OK": "1" if device_type == "cpu" else "0",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
     }
+    if device_type == "cuda":
+        variables |= {"CUDA_HOME": str(toolkit.cuda_home()), "TRITON_INTERPRET": "0"}
+    return variables
 
 
-def compile_program(program: Program, batch: int | None, device: torch.device, output: Path) -> None:
+def compile_program(
+    program: Program,
+    batch: int | None,
+    device: torch.device,
+    output: Path,
+    overrides: Mapping[str, bool] | None = None,
+    examples: Examples = example_inputs,
+) -> None:
     from torch._inductor import aoti_compile_and_package, config
 
-    options = dict(_OPTIONS)
+    options = _OPTIONS | dict(overrides or {})
     if not definition_of(program).tuned:
         options |= {"max_autotune": False, "triton.autotune_pointwise": False}
     if hasattr(config.aot_inductor, "enable_line_tables"):  # they double a program's size, and slow its compile
@@ -90,7 +113,7 @@ def compile_program(program: Program, batch: int | None, device: torch.device, o
     with ExitStack() as patches:
         for patch in (assembly_writes_nothing, baseline_processor) if device.type == "cuda" else (_whole_vector_moves,):
             patches.enter_context(patch())
-        exported = export(program, batch, function(program, for_inductor(device.type)()), device)
+        exported = export(program, batch, function(program, for_inductor(device.type)()), device, examples)
         aoti_compile_and_package(exported, package_path=str(output), inductor_configs=options)
 
 
@@ -140,47 +163,7 @@ def _whole_vector_moves() -> Iterator[None]:
 
     flags = ["mmove-max=256", "mstore-max=256"]
     own = cpp_builder._get_os_related_cpp_cflags
-    probe = [_compiler(), *(f"-{flag}" for flag in flags), "-fsyntax-only", "-xc++", os.devnull]
+    probe = [toolkit.compiler(), *(f"-{flag}" for flag in flags), "-fsyntax-only", "-xc++", os.devnull]
     extra = [] if subprocess.run(probe, capture_output=True).returncode else flags
     with mock.patch.object(cpp_builder, "_get_os_related_cpp_cflags", lambda *arguments: own(*arguments) + extra):
         yield
-
-
-def _compiler() -> str:
-    return os.environ.get("CXX", "clang++" if os.uname().sysname == "Darwin" else "g++")
-
-
-def _compiler_version() -> str:
-    name = _compiler()
-    try:
-        answer = subprocess.run([name, "--version"], capture_output=True, text=True, check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise Error(
-            f"Building needs a C++ compiler, and {name} does not run here. Install one (apt install g++), "
-            "point CXX at it, or build with --backend onnx. Running a bundle needs none."
-        ) from error
-    return answer.stdout.partition("\n")[0]
-
-
-def _check_cuda_headers() -> None:
-    """Refuse a machine that lacks the headers of a CUDA build, looking where Inductor and Triton will."""
-    from torch.utils import cpp_extension
-
-    toolkit = cpp_extension.include_paths("cuda") if cpp_extension.CUDA_HOME else []
-    if not toolkit or not _can_include(["cuda.h", "cuda_runtime.h"], toolkit):
-        found = f"{cpp_extension.CUDA_HOME} lacks them" if toolkit else "none was found"
-        raise Error(
-            f"A CUDA build needs the CUDA toolkit's headers, and {found}. Install the toolkit for CUDA "
-            f"{torch.version.cuda}, or point CUDA_HOME at it. Running a bundle needs only the driver."
-        )
-    if not _can_include(["Python.h"], [sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")]):
-        raise Error(
-            "A CUDA build needs Python.h, with which Triton compiles its launchers. Install Python's headers "
-            f"(apt install python{sysconfig.get_python_version()}-dev). Running a bundle needs none."
-        )
-
-
-def _can_include(headers: list[str], folders: list[str]) -> bool:
-    command = [_compiler(), *(f"-I{folder}" for folder in folders), "-E", "-xc++", "-"]
-    source = "".join(f"#include <{header}>\n" for header in headers)
-    return subprocess.run(command, input=source.encode(), capture_output=True).returncode == 0

@@ -5,7 +5,6 @@ import re
 import selectors
 import signal
 import subprocess
-import sys
 import tempfile
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
@@ -15,22 +14,14 @@ from pathlib import Path
 import msgspec
 
 from ...artifacts.errors import Error
+from ...runtime.processes import last_words, module_command
 from .. import machine
-from .registry import BACKENDS
+from .registry import backend_for
 from .worker import Job
 
 MOST_WORKERS = 12
 _WORKER_MEMORY = 2 * 2**30
 _UNKEYED = re.compile("(TORCH|AOT_)INDUCTOR_")  # variables that would change the code and not its key
-
-
-def module_command(module: str) -> tuple[list[str], dict[str, str]]:
-    """The command and environment that run one of this package's modules with the caller's import path."""
-    entries = [entry for entry in sys.path if entry]
-    if "" in sys.path:  # the caller may have found a recipe's module there; last, so that it shadows nothing
-        entries.append(str(Path.cwd()))
-    path = os.pathsep.join(entries)
-    return [sys.executable, "-P", "-m", f"framekiln.{module}"], os.environ | {"PYTHONPATH": path}
 
 
 class _Worker:
@@ -68,9 +59,7 @@ class _Worker:
             return self.output
         with tempfile.NamedTemporaryFile(prefix="framekiln-", suffix=".log", delete=False) as kept:
             kept.write(output := self.log.read_bytes())
-        raised = re.findall(r"^[\w.]*(?:Error|Exception): .*", output.decode(errors="replace"), re.MULTILINE)
-        ends = dict.fromkeys(line[:300] for line in raised[:1] + raised[-1:])  # the root cause, and what it became
-        reason = "; ".join(ends) or "the compiler's process died, perhaps for lack of memory"
+        reason = last_words(output, self._process.wait())
         raise Error(f"Compiling {self.output.stem} failed: {reason}. The compiler's output is in {kept.name}.")
 
     def stop(self) -> None:
@@ -86,12 +75,13 @@ def compile_all(jobs: Mapping[Path, Job], most: int | None = None) -> Generator[
 
     Unless told how many, it runs as many workers as the cores and the free memory allow.
     """
-    groups: dict[tuple[str, str], dict[Path, Job]] = {}
+    groups: dict[tuple[str, str, str | None], dict[Path, Job]] = {}
     for path, job in jobs.items():
-        groups.setdefault((job.backend, job.device.partition(":")[0]), {})[path] = job
-    for (backend, device_type), group in groups.items():
+        groups.setdefault((job.backend, job.device.partition(":")[0], job.target), {})[path] = job
+    for (backend, device_type, target), group in groups.items():
         room = most or min(machine.cores(), max(1, machine.free_memory() // _WORKER_MEMORY), MOST_WORKERS)
-        yield from _compile_group(group, min(len(group), room), BACKENDS[backend].environment(device_type))
+        environment = backend_for(backend, target).environment(device_type)
+        yield from _compile_group(group, min(len(group), room), environment)
 
 
 def _compile_group(jobs: Mapping[Path, Job], count: int, environment: Mapping[str, str]) -> Iterator[Path]:

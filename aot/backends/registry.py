@@ -9,10 +9,11 @@ import torch
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Program
 from . import inductor, onnx, tensorrt
+from .untuned import UntunedInductor
 
 
 class Backend(Protocol):
-    """Each is a module."""
+    """Each that a user can name is a module."""
 
     NAME: str
     SUFFIX: str  # of its artifacts' files
@@ -45,16 +46,28 @@ DEFAULT = inductor.NAME
 AUTO = "auto"  # every one that can build here, and of each program the fastest form
 
 
-def usable(name: str, device: torch.device, dtype: str, quantize: str | None) -> dict[str, str | None]:
+def backend_for(name: str, target: str | None) -> Backend:
+    """The back end of this name, or its form for a `target`, an architecture that is built for without its GPU."""
+    if target is None:
+        return BACKENDS[name]
+    if name != DEFAULT:
+        raise Error(f"--target builds with the {DEFAULT} back end only, and not with {name}. Leave one of them out.")
+    return UntunedInductor(target)
+
+
+def usable(
+    name: str, device: torch.device, dtype: str, quantize: str | None, target: str | None = None
+) -> dict[str, str | None]:
     """The back ends that `name` stands for, each with why it cannot build here, or None. Refuses if none can."""
     found: dict[str, str | None] = {}
-    for backend in BACKENDS if name == AUTO else [name]:
+    for candidate in BACKENDS if name == AUTO else [name]:
         try:
-            BACKENDS[backend].check(device, dtype, quantize)
-            BACKENDS[backend].toolchain(device)
-            found[backend] = None
+            backend = backend_for(candidate, target)
+            backend.check(device, dtype, quantize)
+            backend.toolchain(device)
+            found[candidate] = None
         except Error as error:
-            found[backend] = str(error)
+            found[candidate] = str(error)
     if all(found.values()):
         raise Error(" ".join(map(str, found.values())))
     return found

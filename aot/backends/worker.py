@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from ...artifacts.manifest import Program
-from .registry import BACKENDS
+from .registry import backend_for
 
 
 class Job(msgspec.Struct):
@@ -16,6 +16,7 @@ class Job(msgspec.Struct):
     batch: int | None
     backend: str
     device: str
+    target: str | None = None  # the architecture, if the device only stands for one
 
 
 def main() -> None:
@@ -24,9 +25,10 @@ def main() -> None:
     for line in sys.stdin:
         job, output = msgspec.json.decode(line, type=tuple[Job, bytes])
         device = torch.device(job.device)
-        if device.type == "cuda":
+        if device.type == "cuda" and job.target is None:
             torch.cuda.set_device(device)
-        BACKENDS[job.backend].compile_program(job.program, job.batch, device, Path(os.fsdecode(output)))
+        backend = backend_for(job.backend, job.target)
+        backend.compile_program(job.program, job.batch, device, Path(os.fsdecode(output)))
         print("done", file=answers)
 
 

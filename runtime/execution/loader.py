@@ -9,7 +9,8 @@ from torch import Tensor
 from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, MisfitError
 from ...artifacts.manifest import Build, Pins, form_name
-from ...artifacts.target import misfit, resolve_device
+from ...artifacts.target import misfit, resolve_device, this_machine, vector_misfit
+from ..first_check import require_checked
 from .backends import BACKENDS
 from .executor import Executor, Runner
 from .variants import DEFAULT_BACKEND, Variants, extend_command
@@ -40,9 +41,11 @@ def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tu
     command = extend_command(bundle, str(places[0]))
     if any(_lacks_library(build) for build in builds if build.target.device == places[0].type):
         command += f" --backend {DEFAULT_BACKEND}"  # or the build would ask for the same library
+    architecture = this_machine(places[0]).gpu_arch
+    elsewhere = f" (`--target {architecture}` can do it elsewhere)" if architecture else ""
     raise MisfitError(
         f"{bundle.name} was built {'; and '.join(dict.fromkeys(reasons))}{no_gpu}. "
-        f"To add programs for this machine, run on it: {command}"
+        f"To add programs for this machine{elsewhere}, run on it: {command}"
     )
 
 
@@ -65,7 +68,7 @@ def _backend_misfit(build: Build) -> str | None:
             return f"with a library that is missing here ({error})"
         if wanted != found:
             return f"for {name} {wanted}, and this machine has {found}"
-    return None
+    return vector_misfit(build.toolchains.get(DEFAULT_BACKEND, {}).get("vectors", ""))
 
 
 def load_programs(bundle: Bundle, build: Build, device: torch.device) -> dict[str, Runner]:
@@ -91,11 +94,15 @@ def compiled_executor(
     weight: Callable[[str], Tensor] | None = None,
     *,
     narrow: bool = False,
+    checking: bool = False,
 ) -> Executor:
     """It loads its own `programs`, and reads each `weight` itself, unless it is given them.
 
-    If `narrow`, it makes only the calls that every back end's programs take.
+    If `narrow`, it makes only the calls that every back end's programs take. An unchecked build must pass its first
+    check, unless the caller is `checking` it.
     """
+    if not checking:
+        require_checked(bundle, build, device)
     plan = bundle.manifest.plan
     if weight is None:
         weight = WeightReader(bundle, device)
