@@ -142,7 +142,7 @@ class Assembly:
         return self._golden
 
     def _record_on_cpu(self, bundle: Bundle, exact: Callable[[], Prepared] | None) -> list[Check]:
-        """The golden results of a draft whose programs cannot run here. Returns what int8 changes in the eager model."""
+        """The golden results of a draft whose programs cannot run here. Returns what int8 changes in them."""
         self._report("Recording the golden results with the eager model, on the CPU")
         cpu = torch.device("cpu")
         eager = eager_executor(bundle.manifest.plan, cpu, WeightReader(bundle, cpu))

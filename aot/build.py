@@ -60,6 +60,7 @@ def build(
     quantize: str | None = None,
     only: str | None = None,
     random_weights: bool = False,
+    expect: str | None = None,
     jobs: int | None = None,
     progress: Progress | None = None,
 ) -> Path:
@@ -72,12 +73,15 @@ def build(
     line of text at each step. `adapter` is one or several, each alone or in a pair with its weight.
 
     `target` names GPUs to build for without having them, such as `sm_89` or `L4`. Their programs are checked by the
-    first `load` there. For a GPU that lacks bfloat16 the dtype defaults to float16.
+    first `load` there. For a GPU that lacks bfloat16 the dtype defaults to float16. `expect` is the digest that a
+    bundle must have to be added to.
     """
     dtypes = {"dtype": dtype, "state_dtype": state_dtype, "codec_dtype": codec_dtype}
     shape = {"batch": batch, "context": context, "pin": pin, "quantize": quantize, "only": only}
     parts = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe, "random_weights": random_weights}
-    order = Order.check(model, output, device=device, target=target, backend=backend, **parts, **dtypes, **shape)
+    order = Order.check(
+        model, output, device=device, target=target, backend=backend, expect=expect, **parts, **dtypes, **shape
+    )
     return run_build(order, progress or _quiet, jobs).output
 
 
@@ -109,7 +113,7 @@ def outline(order: Order, report: Progress = _quiet) -> list[Task]:
     check_replaceable(order.output)
     check_machine(order, report)
     if order.extends:
-        bundle = Bundle.open(order.model)
+        bundle = Bundle.open(order.model, order.expect)
         bundle.check_intact()
         return _tasks(bundle.manifest.plan, _added_builds(order, bundle, report))
     prepared = _outline(order)
@@ -155,7 +159,7 @@ def _build(order: Order, report: Progress, jobs: int | None) -> Origins:
 def _extend(order: Order, report: Progress, jobs: int | None) -> Origins:
     """A plan describes its programs in full, so this needs no checkpoint."""
     report(f"Adding to {order.model}")
-    bundle = Bundle.open(order.model)
+    bundle = Bundle.open(order.model, order.expect)
     bundle.check_intact()
     old = bundle.manifest
     placed = _added_builds(order, bundle, report)
@@ -240,7 +244,7 @@ def _added_builds(order: Order, bundle: Bundle, report: Progress) -> Placed:
 
 
 def _improves(untuned: Build, builds: list[Build], report: Progress) -> bool:
-    """Whether it should take the place of the bundle's build for its target. A checked one stays if it lacks nothing."""
+    """Whether it should replace the bundle's build for its target. A checked one stays if it lacks nothing."""
     old = next((build for build in builds if build.target == untuned.target and build.checked), None)
     if old is None:
         return True

@@ -51,6 +51,7 @@ class Order:
     extends: bool  # whether `model` is a bundle
     codec_dtype: str = "float32"
     targets: tuple[str, ...] = ()  # GPU architectures, which are built for without a GPU
+    expect: str | None = None  # the digest of the bundle that is added to
 
     def places(self) -> list[Place]:
         """Refuses a device that is not here."""
@@ -70,6 +71,8 @@ class Order:
                 f"{model} is a bundle, so a build can only add devices, targets, buckets and sampling to it. "
                 f"To choose --{fixed[0].replace('_', '-')}, build from the checkpoint."
             )
+        if "expect" in given and not extends:
+            raise Error(f"--expect names a bundle to add to, and {model} is none. Leave it out.")
         usual = _usual_dtype(devices, targets)
         exact = "float32" in (usual, given.get("dtype"))  # whoever asks a GPU for float32 wants the codec's too
         if given.get("backend") == "onnx" and given.get("codec_dtype") == "bfloat16":
@@ -97,6 +100,7 @@ class Order:
             extends,
             given.get("codec_dtype", "float32" if exact else "auto"),
             targets,
+            given.get("expect"),
         )
 
 

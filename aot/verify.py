@@ -33,6 +33,7 @@ def verify(
     adapter: Adapters | None = None,
     weights: Location | None = None,
     recipe: Location | None = None,
+    expect: str | None = None,
     record: bool = False,
 ) -> list[Check]:
     """Check every file's checksum, replay the golden inputs here, and run one request. Each result has `.passed`.
@@ -45,7 +46,7 @@ def verify(
     given = [name for name, value in parts.items() if value is not None]
     if given and against is None:
         raise Error(f"--{given[0]} names the {given[0]} of the model given with --against. Give both, or neither.")
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle, expect)
     if record and opened.repository:
         raise Error(f"--record writes into the bundle, and {opened.name} is on the hub. Download it to a folder first.")
     opened.check_files()
@@ -58,7 +59,7 @@ def verify(
             return checks
     if opened.manifest.plan.prompt is not None:
         gc.collect()  # so that the device never holds the weights twice
-        checks.append(_check_request(bundle, opened.manifest.plan, place))
+        checks.append(_check_request(bundle, opened, place))
     if record and not build.checked and all(check.passed for check in checks):
         _record(opened, build, own)
     return checks
@@ -91,11 +92,12 @@ def _replay(
     return golden.replay(compiled), renamed
 
 
-def _check_request(bundle: Location, plan: Plan, place: torch.device) -> Check:
+def _check_request(bundle: Location, opened: Bundle, place: torch.device) -> Check:
     """Use the bundle as its users will. The golden inputs are ids, so they never reach the tokenizer or the prompt."""
+    plan = opened.manifest.plan
     bound: float | None = 0.0
     try:
-        model = load(bundle, place, slots=2)
+        model = load(bundle, place, slots=2, expect=opened.expected)
         if plan.decoder.context < _AMPLE_CONTEXT:  # such a bundle may be meant for prompt rows only
             bound = None
         _run_request(model, plan)

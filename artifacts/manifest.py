@@ -29,9 +29,9 @@ from .program import (
 # A recipe takes every record from here.
 __all__ = [
     "BATCH", "FORMAT", "Artifact", "Build", "Call", "Channel", "Check", "Codec", "CodecKind", "Column", "Count",
-    "DType", "Decoder", "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Pins", "Plan",
-    "Program", "Prompt", "Record", "Rows", "SpeakerEncoder", "StateKind", "StateSpec", "Stop", "Target", "TensorSpec",
-    "Tokens", "form_name", "spell_pins",
+    "DType", "Decoder", "Dimension", "Encoder", "File", "Frames", "Index", "Manifest", "Masked", "Merged", "Pins",
+    "Plan", "Program", "Prompt", "Record", "Rows", "SpeakerEncoder", "StateKind", "StateSpec", "Stop", "Target",
+    "TensorSpec", "Tokens", "form_name", "spell_pins",
 ]  # fmt: skip
 
 FORMAT = 2
@@ -152,6 +152,14 @@ class Check(Record, frozen=True):
         return f"{self.name}: {self.measure} {found}, bound {self.bound}"
 
 
+class Merged(Record, frozen=True):
+    """An adapter that the weights hold."""
+
+    source: str
+    weight: float
+    sha256: str  # of the file of its tensors
+
+
 class Plan(Record, frozen=True):
     """A model as a recipe describes it, before any back end is involved."""
 
@@ -166,6 +174,8 @@ class Plan(Record, frozen=True):
     codec: Codec | None = None
     quantize: Literal["int8"] | None = None
     unused: list[str] = []  # the checkpoint's tensors that the build passed over
+    adapters: list[Merged] = []  # in the order of merging
+    weights_file: str | None = None  # where the repository holds several
 
     def state_of(self, routine: str) -> dict[str, StateSpec]:
         """The state that a routine's calls are bound to, by name."""

@@ -13,7 +13,19 @@ import typer
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Build
 from ..artifacts.paths import user_path
-from .shared import Adapters, AsJson, BundlePath, Device, Recipe, Weights, note, numbers, print_json, print_table
+from .shared import (
+    Adapters,
+    AsJson,
+    BundlePath,
+    Device,
+    Expect,
+    Recipe,
+    Weights,
+    note,
+    numbers,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from ..aot.matrix import Planned
@@ -68,6 +80,7 @@ def build(
     random_weights: Annotated[
         bool, typer.Option("--random-weights", help="Build a released model's shape, with no download.")
     ] = False,
+    expect: Expect = None,
     jobs: Annotated[int | None, typer.Option(help="Compilers at a time. Default: what the machine allows.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would compile and why, and stop.")] = False,
     as_json: AsJson = False,
@@ -89,6 +102,7 @@ def build(
         "pin": _sampling(pin) if pin else None,
         "quantize": quantize,
         "only": only,
+        "expect": expect,
         "random_weights": random_weights or None,
     }
     from_file = model.lower().endswith(".toml") and not user_path(model).is_dir()

@@ -23,7 +23,7 @@ def module_command(module: str) -> tuple[list[str], dict[str, str]]:
 def last_words(output: bytes, status: int) -> str:
     """Why a process failed: a compiler's first error, the root cause, and what that became."""
     text = output.decode(errors="replace")
-    raised = _RAISED.findall(text)
+    raised = [line.removeprefix("framekiln.artifacts.errors.Error: ") for line in _RAISED.findall(text)]
     lines = _DIAGNOSED.findall(text)[:1] + raised[:1] + raised[-1:]
     if status < 0:
         name = signal.Signals(-status).name

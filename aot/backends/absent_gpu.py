@@ -69,13 +69,13 @@ def _stand_ins(gpu: Gpu) -> dict[str, object]:
         _keep_first_that_fits(autotuner, gpu)
 
     return {
-        "torch:cuda.get_device_properties": properties,
+        "torch.cuda:get_device_properties": properties,
         f"{_INTERFACE}.get_device_properties": staticmethod(properties),
         f"{_INTERFACE}.Worker.get_device_properties": staticmethod(properties),
         f"{_INTERFACE}.is_available": staticmethod(lambda: True),
         f"{_INTERFACE}.is_bf16_supported": staticmethod(lambda including_emulation=False: gpu.has_bfloat16),
         "triton.runtime:driver._active": SimpleNamespace(get_current_target=target),
-        "torch._inductor.runtime:triton_helpers.set_driver_to_gpu": lambda: None,
+        "torch._inductor.runtime.triton_helpers:set_driver_to_gpu": lambda: None,
         "triton.compiler.compiler:CompiledKernel._init_handles": lambda kernel: None,
         f"{_AUTOTUNER}.precompile": compile_unlaunched,
     }
@@ -106,7 +106,7 @@ def absent_gpu(gpu: Gpu) -> Iterator[None]:
     stand_ins = _stand_ins(gpu) | {_TUNING_BLOCK: _without_launches(pkgutil.resolve_name(_TUNING_BLOCK))}
     with ExitStack() as patches:
         for name, stand_in in stand_ins.items():
-            owner, _, attribute = name.rpartition(".")
+            owner, _, attribute = name.rpartition("." if "." in name.partition(":")[2] else ":")
             patches.enter_context(mock.patch.object(pkgutil.resolve_name(owner), attribute, stand_in))
         pkgutil.resolve_name(_FORGET_TRITON)()
         yield

@@ -19,7 +19,7 @@ def describe_need(plan: Plan, weights: int, largest_batch: int) -> str:
     each = slot_bytes(plan)
     return (
         f"GPU memory: {_size(weights + slots * each)} with {slots} slots, as {_size(weights)} of weights and "
-        f"{_size(each)} a slot at a context of {plan.decoder.context}. Activations, kept voices and CUDA itself add more"
+        f"{_size(each)} a slot at a context of {plan.decoder.context}. Activations, kept voices and CUDA add more"
     )
 
 

@@ -25,6 +25,7 @@ def headers(tmp_path, monkeypatch):
     for name in ("cuda.h", "crt/mock_config.h", "Python.h"):
         (folder / name).touch()
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(tmp_path))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))  # or pip's packages would do
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(folder))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
