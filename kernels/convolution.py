@@ -11,6 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .attention.causal import inlined
+
+_PADDING = -1
+
 
 def gather_taps(
     x: Tensor,
@@ -22,6 +26,7 @@ def gather_taps(
     rate: Tensor,
     repeats_edge: Tensor,
     write: Callable[[Tensor, tuple[Tensor, Tensor, Tensor], Tensor], object] = Tensor.index_put_,
+    stored: Callable[[Tensor], Tensor] = inlined,
 ) -> Tensor:
     """For each row, the rows `lags` before it, side by side: [rows, channels] -> [rows, taps * channels].
 
@@ -33,6 +38,7 @@ def gather_taps(
     history      0, 1, ... up to the largest lag, without it
     rate         rows a frame
     repeats_edge whether the rows before a stream's start are copies of its first (1), or zeros (0)
+    stored       applied to where each tap lies, which takes ten divisions that are otherwise made for every channel
     """
     count = x.shape[0]
     rows = count // slots.shape[0]
@@ -55,11 +61,15 @@ def gather_taps(
     start = starts[sequence][:, None]
     wanted = start + (row % rows)[:, None] - lags
     at = wanted.clamp(min=0)
-    new = F.embedding(firsts[sequence][:, None] + (at - start).clamp(min=0), x)
-    old = F.embedding(slots[sequence][:, None] * ring.shape[2] + entry(at), ring.flatten(0, 2))
-    taps = torch.where((at >= start)[:, :, None], new, old)
+    in_x = firsts[sequence][:, None] + at - start
+    in_ring = slots[sequence][:, None] * ring.shape[2] + entry(at)
     present = (wanted >= 0) | (repeats_edge != 0)
-    return torch.where(present[:, :, None], taps, 0.0).flatten(1)
+    # One number says where a tap lies: the rows of `x` count up from 0, and the ring's count down from -2.
+    source = stored(torch.where(present, torch.where(at >= start, in_x, -2 - in_ring), _PADDING))
+    new = F.embedding(source.clamp(min=0), x)
+    old = F.embedding((-2 - source).clamp(min=0), ring.flatten(0, 2))
+    taps = torch.where((source >= 0)[:, :, None], new, old)
+    return torch.where((source == _PADDING)[:, :, None], 0.0, taps).flatten(1)
 
 
 def ring_capacity(history: int, rate: int, frames: int) -> int:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...artifacts.manifest import StateKind
+from ...kernels.attention.causal import inlined
 from ...kernels.convolution import gather_taps, pad_end
 from ...kernels.linear.matvec import ACTIVATIONS, normalised
 from ...kernels.linear.operands import Operands, Weight
@@ -102,11 +103,11 @@ class Convolution(Definition):
     def state_kind(self, name: str, inputs: Collection[str]) -> StateKind | None:
         return "ring"
 
-    def taps(self, ops: Ops, t: Tensors, x: Tensor) -> Tensor:
+    def taps(self, ops: Ops, t: Tensors, x: Tensor, stored: Callable[[Tensor], Tensor] = inlined) -> Tensor:
         """For each row of `x`, the rows that the convolution reads: [rows, taps * width]."""
         rate, repeats_edge = t["clock"].unbind()
         places = (t["slots"], t["positions"])
-        return gather_taps(x, t["ring"], *places, t["lags"], t["history"], rate, repeats_edge, ops.write)
+        return gather_taps(x, t["ring"], *places, t["lags"], t["history"], rate, repeats_edge, ops.write, stored)
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class SnakeConvolution(Convolution):
     """A snake, and then a causal convolution by `wide` [out, taps, width]."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])))
+        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])), ops.stored)
         return (ops.matmul_invariant(Operands(taps, Weight(t["wide"].flatten(1)), t["wide_bias"])),)
 
 
@@ -161,7 +162,7 @@ class SnakeSamples(Convolution):
     """A `SnakeConvolution` to one channel, clamped to [-1, 1]. As a sum, it need not store its taps."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])))
+        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])), ops.stored)
         samples = (taps * t["wide"].flatten()).sum(1, keepdim=True) + t["wide_bias"]
         return (samples.clamp(-1, 1),)
 
