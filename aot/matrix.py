@@ -42,7 +42,8 @@ def run_builds(orders: Sequence[Order], report: Progress, jobs: int | None = Non
     early: Origins = {}
     if len(orders) > 1:
         store = Store.default()
-        tasks = {task.artifact.key: task for tasks in _outlines(orders, report) for task in tasks}
+        outlines = zip(orders, _outlines(orders, report), strict=True)
+        tasks = {task.artifact.key: task for order, own in outlines for task in own if not _of_recipe_file(order, task)}
         with tempfile.TemporaryDirectory(prefix="framekiln-") as scratch:
             early = obtain([task for key, task in tasks.items() if not store.has(key)], Path(scratch), report, jobs)
     results = []
@@ -51,6 +52,11 @@ def run_builds(orders: Sequence[Order], report: Progress, jobs: int | None = Non
         output, origins = run_build(order, report, jobs)
         results.append(Built(output, {key: early.pop(key, origin) for key, origin in origins.items()}))
     return results
+
+
+def _of_recipe_file(order: Order, task: Task) -> bool:
+    """Whether a recipe's file may define the program. Its folder is on the import path only during its own build."""
+    return bool(order.options.recipe) and ":" in task.job.program.kind
 
 
 def _outlines(orders: Sequence[Order], report: Progress) -> list[list[Task]]:
