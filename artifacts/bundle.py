@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from . import migration
-from .atomic import surviving
+from .atomic import new_file, surviving
 from .consistency import manifest_faults
 from .errors import Error
 from .hub import Repository, is_hub_id
@@ -186,6 +186,8 @@ def inspect(bundle: str | os.PathLike[str], *, expect: str | None = None) -> dic
         "state_dtype": plan.decoder.recurrent,
         "only": None if plan.decoder.backbone else "frame",
         "unused_tensors": plan.unused,
+        "adapters": plan.adapters,
+        "weights_file": plan.weights_file,
         "context": plan.decoder.context,
         "defaults": plan.defaults,
         "codec": plan.codec and msgspec.structs.replace(plan.codec, window=plan.codec.window or plan.codec.reach),
@@ -204,7 +206,7 @@ def _described(build: Build) -> dict[str, object]:
         joined = "".join(digests)
         sources = joined if len(digests) == 1 else hashlib.sha256(joined.encode()).hexdigest()
         toolchains[backend] = toolchain | {"sources": sources}
-    return msgspec.structs.asdict(build) | {"toolchains": toolchains}
+    return msgspec.structs.asdict(build) | {"toolchains": toolchains, "checked": build.checked}
 
 
 def is_bundle(path: str | os.PathLike[str]) -> bool:
@@ -222,7 +224,8 @@ def describe_file(path: Path) -> File:
 
 def write_manifest(root: Path, manifest: Manifest | dict[str, Any]) -> None:
     document = msgspec.to_builtins(manifest)
-    (root / MANIFEST).write_text(json.dumps(document | {"checksum": _digest(document)}, indent=1) + "\n")
+    with new_file(root / MANIFEST) as draft:
+        draft.write_text(json.dumps(document | {"checksum": _digest(document)}, indent=1) + "\n")
 
 
 def check_replaceable(path: Path) -> None:

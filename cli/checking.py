@@ -8,7 +8,19 @@ import typer
 
 from ..artifacts.errors import Error, VerificationError
 from ..artifacts.manifest import Build, Check, spell_pins
-from .shared import AsJson, BundlePath, Device, Expect, note, numbers, print_json, print_table
+from .shared import (
+    Adapters,
+    AsJson,
+    BundlePath,
+    Device,
+    Expect,
+    Recipe,
+    Weights,
+    note,
+    numbers,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from ..aot.bench.concurrency import Load
@@ -21,13 +33,21 @@ def verify(
         str | None, typer.Option(metavar="MODEL", help="Also compare with this checkpoint's eager model.")
     ] = None,
     codec: Annotated[str | None, typer.Option(help="That model's codec. Default: the bundle's own.")] = None,
+    adapter: Adapters = None,
+    weights: Weights = None,
+    recipe: Recipe = None,
+    record: Annotated[
+        bool, typer.Option("--record", help="If programs that were unchecked pass, mark them as checked in the bundle.")
+    ] = False,
     device: Device = None,
+    expect: Expect = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a bundle's checksums, and replay its golden inputs on this machine. Exits with 1 if the outputs differ."""
     from ..aot import verify as verifying
 
-    checks = verifying.verify(bundle, device, against=against, codec=codec)
+    parts: dict[str, Any] = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe}
+    checks = verifying.verify(bundle, device, against=against, expect=expect, record=record, **parts)
     if as_json:
         print_json({"passed": all(check.passed for check in checks), "checks": _as_rows(checks)})
     else:
@@ -48,6 +68,8 @@ def inspect(bundle: BundlePath, expect: Expect = None, as_json: AsJson = False) 
     codec = found["codec"]
     facts = {
         "Model": f"{found['source']} ({found['family']}{', random weights' if found['random_weights'] else ''})",
+        **({"File": found["weights_file"]} if found["weights_file"] else {}),
+        **({"Adapters": ", ".join(map(_adapter_facts, found["adapters"]))} if found["adapters"] else {}),
         "Digest": found["digest"],
         "Built by": f"framekiln {found['framekiln']}, format {found['format']}",
         "Weights": found["dtype"] + (f", layers in {found['quantize']}" if found["quantize"] else ""),
@@ -59,7 +81,9 @@ def inspect(bundle: BundlePath, expect: Expect = None, as_json: AsJson = False) 
         "Size": f"{sum(file['size'] for file in found['files'].values()) / 1e6:.1f} MB",
     }
     _print_facts(facts)
-    for build in msgspec.convert(found["builds"], list[Build]):
+    for fields in found["builds"]:
+        del fields["checked"]
+        build = msgspec.convert(fields, Build)
         print()
         sampling = " | ".join(", ".join(spell_pins(pins)) or "any" for pins in build.sampling)
         _print_facts(
@@ -68,8 +92,11 @@ def inspect(bundle: BundlePath, expect: Expect = None, as_json: AsJson = False) 
         _print_artifacts(build)
         if build.verification:
             _print_checks(build.verification)
-        else:
-            print("\nThese programs have not run with these weights. Run `framekiln verify` on their target.")
+        if not build.checked:
+            print(
+                "\nUnchecked: these programs have not run with these weights. "
+                "The first load on their target checks them; so does `framekiln verify`."
+            )
     if found["unused_tensors"]:
         print("\nTensors of the checkpoint that were left out:", *found["unused_tensors"], sep="\n  ")
 
@@ -138,6 +165,7 @@ def bench(
         bool, typer.Option("--websocket", help="With --concurrency: speak Cartesia's protocol instead of HTTP.")
     ] = False,
     device: Device = None,
+    expect: Expect = None,
     as_json: AsJson = False,
 ) -> None:
     """Time a bundle beside the eager programs."""
@@ -147,18 +175,24 @@ def bench(
     clients: dict[str, Any] = {"paced": paced, "new_voices": new_voices, "hang_ups": hang_ups, "websocket": websocket}
     if concurrency is not None:
         counts: Any = numbers("--concurrency", concurrency)
-        loads = bench_concurrency(bundle, counts, device, steps=steps, progress=note, **clients)
+        loads = bench_concurrency(bundle, counts, device, steps=steps, expect=expect, progress=note, **clients)
         (print_json if as_json else _print_loads)(loads)
         return
     stray = next((name.replace("_", "-") for name, value in clients.items() if value), None)
     if stray:
         raise Error(f"--{stray} is about the clients of --concurrency. Give both, or neither.")
 
-    report = benching.bench(bundle, device, steps=steps, rows=rows, seconds=seconds, baselines=baselines, progress=note)
+    report = benching.bench(
+        bundle, device, steps=steps, rows=rows, seconds=seconds, baselines=baselines, expect=expect, progress=note
+    )
     if as_json:
         print_json(report)
     else:
         _print_report(report)
+
+
+def _adapter_facts(adapter: dict[str, Any]) -> str:
+    return f"{adapter['source']} at {adapter['weight']:g} (sha256 {adapter['sha256'][:12]})"
 
 
 def _codec_facts(codec: dict[str, Any], dtype: str) -> str:

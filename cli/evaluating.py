@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..artifacts.errors import VerificationError
-from .shared import AsJson, BundlePath, Device, Normalize, normalizer, note, print_json, print_table, transcript_text
+from .shared import (
+    AsJson,
+    BundlePath,
+    Device,
+    Expect,
+    ExpectBaseline,
+    Normalize,
+    normalizer,
+    note,
+    print_json,
+    print_table,
+    transcript_text,
+)
 
 if TYPE_CHECKING:
     from ..aot.evaluation.results import Evaluation
@@ -42,6 +54,8 @@ def evaluate(
     seed: Annotated[int, typer.Option(help="Text number i, from 0, is spoken with this seed plus i.")] = 0,
     baseline_seed: Annotated[int | None, typer.Option(help="The same, for the baseline. Default: --seed.")] = None,
     device: Device = None,
+    expect: Expect = None,
+    expect_baseline: ExpectBaseline = None,
     as_json: AsJson = False,
 ) -> None:
     """Speak some texts and score what Whisper hears. Exits with 1 if that is worse than a baseline beyond chance."""
@@ -61,6 +75,8 @@ def evaluate(
         seed=seed,
         baseline_seed=baseline_seed,
         device=device,
+        expect=expect,
+        expect_baseline=expect_baseline,
         progress=note,
     )
     if as_json:

@@ -1,8 +1,9 @@
 """`framekiln speak` and `framekiln generate`."""
 
+import io
 import sys
-from collections.abc import Iterable
-from contextlib import redirect_stdout
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -146,10 +147,8 @@ def generate(
         slots = 1  # all that one answer uses, where a large bucket's would take most of a GPU
     model = load_model(bundle, device, slots, low_memory=low_memory, expect=expect)
     if file is not None and output is not None:
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):  # its counts are for people
+        with _printed_on_success() if as_json else nullcontext():
             generate_file(model, file, output, settings)
-        if as_json:
-            print_json({"results": str(output)})
         return
     settings = with_normalizer(model, settings)
     if model.manifest.plan.decoder.frames is None and single and not as_json:
@@ -167,6 +166,19 @@ def generate(
         write_text("\n".join(f"{_printed(result)}\n" for result in results))
     for result in results:
         warn_if_cut(result.finish_reason, "--max-tokens" if result.codes is None else "--max-frames")
+
+
+@contextmanager
+def _printed_on_success() -> Iterator[None]:
+    """After a failure, what was printed goes to standard error instead, so that the output is the JSON error."""
+    held = io.StringIO()
+    stream = sys.stderr
+    try:
+        with redirect_stdout(held):
+            yield
+        stream = sys.stdout
+    finally:
+        stream.write(held.getvalue())
 
 
 def _printed(result: "Output") -> str:

@@ -18,6 +18,11 @@ COMMANDS = [
     ("speak", "-i", "lines.txt", "-o", "out"),
     ("generate", "Hello."),
     ("serve", "--port", 0),
+    ("verify",),
+    ("bench",),
+    ("bench", "--concurrency", 1),
+    ("eval",),
+    ("build", "-o", "wider", "--batch", 3),
 ]
 
 
