@@ -2,11 +2,13 @@
 
 from ...artifacts.errors import Error
 from ...artifacts.plugins import find_plugin, known_names
+from .humaneness import HumanenessPrompts
 from .moss import LocalPrompts, LocalV15Prompts, NanoPrompts
 from .speech import SpeechPrompts
 
 ENTRY_POINTS = "framekiln.prompts"  # each is named as a plan's `prompt.builder` names it
 BUILDERS: dict[str, type[SpeechPrompts]] = {
+    "humaneness-voice": HumanenessPrompts,
     "moss-tts-nano": NanoPrompts,
     "moss-tts-local": LocalPrompts,
     "moss-tts-local-v1.5": LocalV15Prompts,
