@@ -11,6 +11,7 @@ from ..artifacts.bundle import Bundle
 from ..artifacts.errors import Error
 from ..artifacts.manifest import Check, Plan
 from ..recipes.codecs.halving import can_halve
+from ..recipes.codecs.speaker import with_speaker_encoder
 from ..recipes.draft import Options
 from ..recipes.families import Prepared, prepare
 from ..runtime.execution.weights import WeightReader
@@ -81,7 +82,16 @@ def compare_stored(bundle: Bundle, prepared: Prepared) -> list[Check]:
         for name, content in prepared.files.items()
     )
     rounding = max(torch.finfo(getattr(torch, ours.dtype)).eps / 2, BOUNDS["float32"])  # of tables made elsewhere
-    return [worst("weights", errors, rounding), Check("prompt", "parts that differ", float(differing), 0.0)]
+    weights = worst("weights", errors, rounding)
+    if not weights.passed and (ours.adapters, ours.weights_file) != (theirs.adapters, theirs.weights_file):
+        weights = msgspec.structs.replace(weights, measure=f"{weights.measure} (the bundle has {_made_with(ours)})")
+    return [weights, Check("prompt", "parts that differ", float(differing), 0.0)]
+
+
+def _made_with(plan: Plan) -> str:
+    options = [f"--weights {plan.weights_file}"] if plan.weights_file else []
+    options += [f"--adapter {merged.source}:{merged.weight:g}" for merged in plan.adapters]
+    return " ".join(options) or "no --adapter or --weights"
 
 
 def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
@@ -94,7 +104,7 @@ def _with_codec_of(bundle: Bundle, prepared: Prepared) -> Prepared:
     read = WeightReader(bundle, torch.device("cpu"), quick=False)
     plan = msgspec.structs.replace(
         new,
-        codec=old.codec,
+        codec=old.codec and with_speaker_encoder(old.codec, prepared.weights),
         routines=new.routines | routines,
         programs={call.program: old.programs[call.program] for call in calls} | new.programs,
         state=new.state | {name: old.state[name] for call in calls for name in call.state.values()},
@@ -126,6 +136,10 @@ def _difference(old: Plan, new: Plan) -> str | None:
         theirs = new.programs.get(name)
         if ours is None or theirs is None:
             return f"it {'needs' if theirs else 'has no use for'} a program {name}"
+        if "graph" in ours.config and "graph" not in theirs.config:
+            return f"{name} was built from a recipe's own module, so give that recipe with --recipe"
+        if ours.config.get("graph") != theirs.config.get("graph"):
+            return f"the module of {name} computes something else"
         for key in ours.inputs | theirs.inputs:
             before = ours.inputs.get(key)
             if before != (after := theirs.inputs.get(key)):

@@ -29,15 +29,17 @@ def rebind(
     adapter: Adapters | None = None,
     weights: Location | None = None,
     recipe: Location | None = None,
+    expect: str | None = None,
     device: Device | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """Write `bundle` with the weights, tables and tokenizer of `model`, and check it. `output` may be `bundle` itself.
 
-    The codec stays, unless `codec` names another of the same shape.
+    The codec stays, unless `codec` names another of the same shape. `adapter` is one or several, each alone or in a
+    pair with its weight; those that `bundle` held are not carried over. `expect` is the digest that `bundle` must have.
     """
     report = progress or (lambda _: None)
-    opened = Bundle.open(bundle)
+    opened = Bundle.open(bundle, expect)
     target = user_path(output)
     old = opened.manifest
     runnable = [choose_build(opened, device)]
@@ -50,6 +52,10 @@ def rebind(
     read = partial(read_like, opened, model, adapter=adapter, weights=weights, recipe=recipe)
     prepared = read(codec, convert=partial(measured, device=runnable[0][1], report=report))
     report_reading(prepared, report)
+    kept = {merged.sha256 for merged in prepared.plan.adapters}
+    dropped = [merged.source for merged in old.plan.adapters if merged.sha256 not in kept]
+    if dropped:
+        report(f"Not carrying over the adapters of {opened.name}: {', '.join(dropped)}")
     places = {old.builds.index(build): place for build, place in runnable}
     with new_folder(target, check_replaceable) as root:
         assembly = Assembly(root, report)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from ..artifacts.consistency import recipe_faults
@@ -45,18 +46,22 @@ class Prepared:
     files: dict[str, bytes]
     batches: tuple[int, ...]
     plugin: str | None = None  # the recipe, if it is another package's
+    notes: tuple[str, ...] = ()  # for the user: what was merged, and what was passed over
 
 
 def prepare(model: str, options: Options, *, random_weights: bool = False, outline: bool = False) -> Prepared:
-    """An `outline` reads no weights and takes no memory. It has the right programs, and weights of the right sizes."""
-    checkpoint = open_checkpoint(model, random_weights=random_weights)
+    """An `outline` reads headers and takes no memory. It has the right programs, and weights of the right sizes."""
+    checkpoint = open_checkpoint(
+        model, random_weights=random_weights, weights=options.weights, adapters=options.adapters
+    )
     model_type = checkpoint.config.get("model_type")
     if is_codec(model_type):
         raise Error(f"{model} is a codec. Build a speech model, and give this one with --codec.")
     recipe, plugin = (load_recipe(options.recipe), options.recipe) if options.recipe else _find_recipe(model_type)
     draft = Draft(options)
+    checkpoint = Outline(checkpoint) if outline else checkpoint
     with torch.device("meta") if outline else nullcontext():
-        plan = recipe(Outline(checkpoint) if outline else checkpoint, draft)
+        plan = recipe(checkpoint, draft)
     fault = next(recipe_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan"
     if fault:
         raise Error(f"The recipe for {model_type} gave a result that cannot run: {fault}. Report this to its authors.")
@@ -64,7 +69,14 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
         raise Error(f"{model} has no recurrent state and so no use for --state-dtype. Leave it out.")
     for name in draft.superseded - plan.weights_of(plan.routines):
         del draft.weights[name]
-    return Prepared(checkpoint.label, plan, draft.weights, draft.files, draft.batches, plugin)
+    notes = tuple(checkpoint.account())
+    plan = structs.replace(
+        plan,
+        unused=list(dict.fromkeys((*plan.unused, *checkpoint.untaken()))),  # whatever the recipe said of them
+        adapters=[adapter.record for adapter in checkpoint.adapters],
+        weights_file=checkpoint.weights_file,
+    )
+    return Prepared(checkpoint.label, plan, draft.weights, draft.files, draft.batches, plugin, notes)
 
 
 def _find_recipe(model_type: object) -> tuple[Recipe, str | None]:

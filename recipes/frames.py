@@ -1,12 +1,13 @@
 """What the stepwise speech families share: how a frame's draws are strung together, and the codec after them."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
 import msgspec
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..artifacts.manifest import BATCH, Call, Channel, Codec, Rows
 from .checkpoint import Checkpoint
@@ -18,13 +19,14 @@ from .stacks import Stack, head
 
 Codebooks = Annotated[int, msgspec.Meta(ge=1, le=256)]
 Codes = Annotated[int, msgspec.Meta(ge=1, le=2**16)]
+_IN_A_LAYER = re.compile(r"(.+?)\.\d+\.\w+\.")
 
 
 @dataclass(frozen=True)
 class Draw:
     """One channel of a frame."""
 
-    weights: Mapping[str, str | Rows]  # `head`, and any adapter before it
+    weights: Mapping[str, str | Rows] | nn.Module  # `head`, and any adapter before it; or a module that gives logits
     limit: int  # valid ids
     feedback: str | Rows | None  # the local input that each id leads to; None: the next draw shares this one's step
 
@@ -41,18 +43,21 @@ def add_channels(
     position = 0
     for index, draw in enumerate(draws):
         name = f"channel.{index}"
-        weights = {**local.norm, **draw.weights}
+        module = draw.weights if isinstance(draw.weights, nn.Module) else None
+        weights = {**local.norm, **({} if isinstance(draw.weights, nn.Module) else draw.weights)}
         if draw.feedback is not None:
             weights["feedback"] = draw.feedback
             table = local.tabulate(draft.weight(draw.feedback))
             if table is not None:
                 weights |= draft.add_weights(name, {"feedback_qkv": table}, draft.dtype)
         decision = decides and not index
-        if not decision and "head_scale" not in weights:
+        if not decision and "head" in weights and "head_scale" not in weights:
             weights |= draft.quantised_head(name, weights["head"])
         kind = "decision.head" if decision else "code.head"
-        draft.routines[name] = [*calls, head(draft, kind, local.shape, weights, largest, decides=decision)]
-        channels.append(Channel(name, len(draft.weight(weights["head"])), draw.limit, position))
+        call = head(draft, kind, local.shape, weights, largest, decides=decision, module=module)
+        draft.routines[name] = [*calls, call]
+        logits = draft.programs[call.program].results[0]
+        channels.append(Channel(name, int(logits.shape[1]), draw.limit, position))
         calls = [] if draw.feedback is None else local.step(projected="feedback_qkv" in weights)
         position += draw.feedback is not None
     return tuple(channels)
@@ -87,12 +92,48 @@ def with_zeros(table: Tensor, rows: int) -> Tensor:
     return F.pad(table, (0, 0, 0, rows - len(table)))
 
 
+def code_head(checkpoint: Checkpoint, draft: Draft, k: int, name: str, table: Rows, size: int) -> str | Rows:
+    """Codebook k's head, `name`: its embedding table less the pad row, unless the checkpoint has one that differs."""
+    tied = Rows(table.name, table.start, table.stop - 1)
+    if checkpoint.is_copy(name):
+        return tied
+    rows, width = draft.weight(tied).shape
+    stored = with_zeros(checkpoint.take(name, size, width), rows)
+    return draft.add_weights(f"code.{k}", {"head": stored}, draft.dtype)["head"]
+
+
 def finish(checkpoint: Checkpoint, draft: Draft, *skipped: str) -> None:
-    """A frame-only build lists the tensors that it leaves; a whole one refuses any but the `skipped` patterns."""
+    """Refuse any tensor that is left but the `skipped` patterns. A frame-only build refuses only the frame part's."""
+    left = checkpoint.left_over(*skipped)
+    within = within_taken_modules(checkpoint, left)
     if draft.options.only_frame:
-        draft.unused += checkpoint.untaken()
-    else:
-        checkpoint.finish(*skipped)
+        if within:
+            raise checkpoint.refusal(within)
+    elif left:
+        advice = "" if within else "; or keep your own backbone, and build with --only frame"
+        raise checkpoint.refusal(left, advice)
+
+
+def within_taken_modules(checkpoint: Checkpoint, names: Iterable[str]) -> list[str]:
+    """Those of the names that lie in a module of which something was taken, and so would change what that computes.
+
+    A module around layers that were all left, as a backbone's are, does not count unless it has taken layers too.
+    """
+    taken = {module for name in checkpoint.taken() for module in _modules(name)}
+    transformers = {stack.rpartition(".")[0] for stack in _stacks(checkpoint.taken())}
+    around_others = {module for stack in _stacks(checkpoint.untaken()) - taken for module in _modules(stack)}
+    whole = taken - (around_others - transformers)
+    return [name for name in names if whole.intersection(_modules(name))]
+
+
+def _stacks(names: Iterable[str]) -> set[str]:
+    """The lists of layers that these tensors are in."""
+    return {found[1] for found in map(_IN_A_LAYER.match, names) if found}
+
+
+def _modules(name: str) -> list[str]:
+    """The modules around a tensor or a module."""
+    return [name[: dot.start()] for dot in re.finditer(r"\.", name)]
 
 
 def add_codec(

@@ -1,11 +1,13 @@
 """The dimensions of released models, so that `--random-weights` needs no download."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ..artifacts.errors import Error, unknown
-from .checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
+from .checkpoint import Checkpoint, RandomCheckpoint
 from .models import edgerock, qwen3_5
+from .reading.layouts import open_stored
 from .source import Source
 
 NANO = "OpenMOSS-Team/MOSS-TTS-Nano-100M"
@@ -90,6 +92,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     },
     HIGGS_CODEC: {"model_type": "higgs_audio_v2_tokenizer"},
     MIMI: {"model_type": "mimi"},
+    "Qwen/Qwen3-TTS-Tokenizer-12Hz": {"model_type": "qwen3_tts_tokenizer_12hz"},
     NANO_CODEC: _codec(
         48000,
         2,
@@ -122,12 +125,15 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def open_checkpoint(name: str, *, random_weights: bool) -> Checkpoint:
+def open_checkpoint(
+    name: str, *, random_weights: bool, weights: str | None = None, adapters: Sequence[tuple[str, float]] = ()
+) -> Checkpoint:
     """With random weights, `name` is a released model (its owner and case do not matter) or a folder with a config."""
     if not random_weights:
-        if name.startswith(SMALL):
-            raise Error(f"{name}'s own checkpoint cannot be loaded yet. Its shape builds with --random-weights.")
-        return StoredCheckpoint(name)
+        return open_stored(name, weights, adapters)
+    if weights or adapters:
+        option = "--weights" if weights else "--adapter"
+        raise Error(f"--random-weights reads no tensors, so it has no use for {option}. Leave one of them out.")
     if (Path(name) / "config.json").is_file():
         source = Source(name)
         return RandomCheckpoint(source.label, source.json("config.json"))

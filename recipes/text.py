@@ -8,13 +8,15 @@ import torch
 
 from ..artifacts.controls import SETTINGS, check_setting
 from ..artifacts.errors import Error
-from ..artifacts.manifest import Channel, Decoder, Index, Plan, Prompt, Rows
+from ..artifacts.manifest import Call, Channel, Decoder, Index, Plan, Prompt, Rows
 from . import llama
 from .checkpoint import Checkpoint
 from .draft import Draft
 from .layers import Shape
 from .stacks import embedding, head, seen_width
-from .tokenizer_files import add_tokenizer, chat_template
+from .tokenizer_files import add_tokenizer, chat_template, end_ids
+
+_HEAD = "lm_head.weight"
 
 
 class Vocabulary(Protocol):
@@ -36,15 +38,12 @@ def text_model(
     """A text model whose tensors are named as Llama's, or whose layers `read_layer` reads."""
     refuse_speech_options(checkpoint, draft)
     context = draft.options.context_within(config.max_position_embeddings)
-    size = config.vocab_size
     width = config.hidden_size
     tokenizer, file = add_tokenizer(checkpoint, draft, "tokenizers")
     prompt = Prompt("chat", tokenizer, file, {}, *chat_template(checkpoint))
     defaults = generation_defaults(checkpoint, config)
 
-    embed, (table,) = embedding(
-        draft, "embed", [checkpoint.take("model.embed_tokens.weight", size, width)], draft.dtype
-    )
+    embed, table = token_embedding(checkpoint, draft, config, "model.embed_tokens.weight", width)
     backbone = llama.stack(checkpoint, draft, "model", "backbone", config, context, read_layer=read_layer)
     draft.routines["prefill"] = [embed, *backbone.prefill()]
     draft.routines["backbone"] = [embed, *backbone.step()]
@@ -63,6 +62,16 @@ def refuse_speech_options(checkpoint: Checkpoint, draft: Draft) -> None:
             raise Error(f"{checkpoint.name} is a text model and has no use for {option}. Leave it out.")
 
 
+def token_embedding(
+    checkpoint: Checkpoint, draft: Draft, config: Vocabulary, name: str, width: int
+) -> tuple[Call, Rows]:
+    """Add the table `name`. One that is tied may be stored under the head's name alone."""
+    if config.tie_word_embeddings:
+        checkpoint.tie(name, _HEAD)
+    embed, (table,) = embedding(draft, "embed", [checkpoint.take(name, config.vocab_size, width)], draft.dtype)
+    return embed, table
+
+
 def token_decoder(
     checkpoint: Checkpoint,
     draft: Draft,
@@ -76,8 +85,8 @@ def token_decoder(
 ) -> Decoder:
     """Add the head. `weights` has the final norm, and as `head` the embedding, unless the checkpoint has another."""
     size = config.vocab_size
-    if not config.tie_word_embeddings or checkpoint.has("lm_head.weight"):
-        stored = checkpoint.take("lm_head.weight", size, shape.width).to(draft.dtype)
+    if not config.tie_word_embeddings or not checkpoint.is_copy(_HEAD):
+        stored = checkpoint.take(_HEAD, size, shape.width).to(draft.dtype)
         if stored.is_meta or not torch.equal(stored, draft.weight(weights["head"])):
             weights = weights | draft.add_weights("token", {"head": stored})
     draft.routines["channel.0"] = [head(draft, "token.head", shape, weights, size, ranks=ranks)]
@@ -91,6 +100,7 @@ def generation_defaults(
     """The publisher's generation settings, completed as transformers completes them. Random weights never stop.
 
     `usual` is the family's sampling where the publisher gives none, and `stops` are its stop ids beside theirs.
+    The tokenizer's end tokens stop too, since a fine-tune often keeps its base's configs.
     """
     defaults: dict[str, int | float | list[int]] = {"temperature": 0.0, "max_tokens": 256, "stop_ids": []}
     if checkpoint.source is None:
@@ -109,5 +119,5 @@ def generation_defaults(
     except (Error, msgspec.ValidationError) as error:
         raise Error(f"generation_config.json in {checkpoint.name} needs correcting: {error}") from error
     stop_ids = [stop] if isinstance(stop, int) else stop or []
-    stop_ids = [*stops, *(token for token in stop_ids if token not in stops)]
+    stop_ids = list(dict.fromkeys((*stops, *stop_ids, *end_ids(checkpoint))))
     return defaults | {"stop_ids": [token for token in stop_ids if token < config.vocab_size]}

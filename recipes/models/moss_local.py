@@ -1,13 +1,14 @@
 """MOSS-TTS-Local: a Qwen3 backbone once a frame, then a narrower local transformer between adapters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import msgspec
 from torch import Tensor
 
-from ...artifacts.manifest import Decoder, Frames, Index, Plan, Prompt
+from ...artifacts.manifest import Call, Decoder, Frames, Index, Plan, Prompt
 from ...kernels.ops import DEFINITIONS
-from .. import frames, llama
+from .. import frames, llama, modules
 from ..checkpoint import Checkpoint
 from ..draft import Draft
 from ..layers import Depth, Size, swiglu
@@ -83,9 +84,7 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
         num_hidden_layers=config.local_num_layers,
     )
     local = llama.stack(checkpoint, draft, "local_transformer", "local", blocks, count + 1, rope=False)
-    inner = config.additional_mlp_ffn_hidden_size
-    inward = swiglu(checkpoint, "speech_embedding_to_local_mlp", width, inner, config.local_hidden_size)
-    entry = frames.adapter(draft, "local.adapter", inward, width)
+    entry, inward = _inward_adapter(checkpoint, draft, config)
     channels = frames.add_channels(draft, local, [entry], _draws(checkpoint, draft, config, inward, fed_back), pad + 1)
     frames.finish(checkpoint, draft, r"model\.language_model\.embed_tokens\.weight")
 
@@ -103,14 +102,33 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     return draft.plan(FAMILY, decoder, prompt, DEFAULTS, frames.add_codec(checkpoint, draft, CODEC_V1, count, pad))
 
 
+def _inward_adapter(checkpoint: Checkpoint, draft: Draft, config: _Config) -> tuple[Call, Callable[[Tensor], Tensor]]:
+    """The call that takes a hidden state to the local width, and the same as a function of a table's rows."""
+    width = config.language_config.hidden_size
+    out = config.local_hidden_size
+    module = draft.replacement("local.adapter")
+    if module is not None:
+        return modules.adapter(draft, "local.adapter", module, width, out), partial(modules.tabulate, module)
+    tensors = swiglu(checkpoint, "speech_embedding_to_local_mlp", width, config.additional_mlp_ffn_hidden_size, out)
+    exact = {name: tensor.float() for name, tensor in tensors.items()}
+
+    def tabulate(table: Tensor) -> Tensor:
+        return Adapter()(DEFINITIONS, {"x": table.float(), **exact})[0]
+
+    return frames.adapter(draft, "local.adapter", tensors, width), tabulate
+
+
 def _draws(
-    checkpoint: Checkpoint, draft: Draft, config: _Config, inward: Mapping[str, Tensor], embeddings: list[Tensor]
+    checkpoint: Checkpoint, draft: Draft, config: _Config, inward: Callable[[Tensor], Tensor], embeddings: list[Tensor]
 ) -> Iterator[frames.Draw]:
     """Each channel's own adapter, norm and head, and its embeddings tabulated through the inward adapter."""
     width = config.language_config.hidden_size
     pad = config.audio_pad_code
-    inward = {name: tensor.float() for name, tensor in inward.items()}
     for c, table in enumerate(embeddings):
+        if draft.replacements("code.head" if c else "decision.head") is not None:  # the module has all of its own
+            tables = draft.add_weights(f"channel.{c}", {"feedback": inward(table)}, draft.dtype)
+            yield frames.Draw({}, pad if c else 2, tables["feedback"])
+            continue
         # Within a clip the control token is only ever one of two ids, and a pad code is never drawn.
         if c == 0:
             head = checkpoint.take("lm_heads.0.weight", config.language_config.vocab_size, width)
@@ -121,8 +139,7 @@ def _draws(
         inner = config.additional_mlp_ffn_hidden_size
         outward = swiglu(checkpoint, prefix, config.local_hidden_size, inner, width)
         outward["head_norm"] = checkpoint.take(f"layer_norm_before_lm_heads.{c}.weight", width)
-        (feedback,) = Adapter()(DEFINITIONS, {"x": table.float(), **inward})
-        tables = draft.add_weights(f"channel.{c}", {"head": head, "feedback": feedback}, draft.dtype)
+        tables = draft.add_weights(f"channel.{c}", {"head": head, "feedback": inward(table)}, draft.dtype)
         yield frames.Draw(
             draft.add_layer(f"channel.{c}", outward) | {"head": tables["head"]}, len(head), tables["feedback"]
         )

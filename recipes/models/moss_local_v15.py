@@ -3,13 +3,14 @@
 Where the two widths differ, as in LAION's "Small" model, a matrix bridges each direction.
 """
 
+import re
 from typing import Literal
 
 import msgspec
-import torch
 from torch import Tensor
 
-from ...artifacts.manifest import Decoder, Frames, Index, Plan, Prompt, Rows
+from ...artifacts.errors import Error
+from ...artifacts.manifest import Decoder, Frames, Index, Plan, Prompt
 from .. import frames, gpt2, llama
 from ..checkpoint import Checkpoint
 from ..draft import Draft
@@ -29,7 +30,20 @@ DEFAULTS: dict[str, int | float | list[int]] = {
     "max_frames": 4096,
     "max_text_tokens": 0,
 }
-SMALL_DEFAULTS = DEFAULTS | {"temperature": 1.0, "top_k": 50, "top_p": 0.95, "mono": 1}
+SMALL_DEFAULTS = DEFAULTS | {
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 0.95,
+    "guidance": 1.5,
+    "mono": 1,
+    "max_text_tokens": 120,  # LAION speaks at most that many words at a time
+}
+SMALL_PROMPTS = "humaneness-voice"
+_TEXT_TABLE = "transformer.embed_tokens.weight"
+_TEXT_HEAD = "text_lm_head.weight"
+_KNOWN = re.compile(
+    r"(transformer\.(embed_tokens|layers)|local_transformer\.h|audio_embeddings|audio_lm_heads|(local_)?text_lm_head)\..*"
+)
 
 
 class _Config(msgspec.Struct):
@@ -62,8 +76,6 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
         raise checkpoint.unsupported("it has neither qwen3_config nor language_config")
     width = language.hidden_size
     bridged = language.hidden_size != blocks.n_embd
-    if bridged and checkpoint.source is not None:
-        raise checkpoint.unsupported("a backbone and a local transformer of different widths need --random-weights")
     count = config.n_vq
     pad = config.audio_pad_code or config.audio_pad_token_id
     context = draft.options.context_within(language.max_position_embeddings, 4096)
@@ -73,8 +85,13 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     go = config.audio_assistant_gen_slot_token_id
     go = config.audio_assistant_slot_token_id if go is None else go
     special = frames.special_ids(checkpoint, config, go, language.vocab_size)
-    prompt = Prompt(FAMILY, *add_tokenizer(checkpoint, draft, "tokenizers"), special) if whole else None
+    builder = SMALL_PROMPTS if bridged else FAMILY
+    prompt = Prompt(builder, *add_tokenizer(checkpoint, draft, "tokenizers"), special) if whole else None
 
+    checkpoint.tie(_TEXT_TABLE, _TEXT_HEAD)
+    for k in range(count):
+        checkpoint.tie(f"audio_embeddings.{k}.weight", f"audio_lm_heads.{k}.weight")
+    to_local, to_backbone = _bridges(checkpoint, width, blocks.n_embd) if bridged else ("", "")
     audio = [
         frames.with_zeros(checkpoint.take(f"audio_embeddings.{k}.weight", size, blocks.n_embd), pad + 1)
         for k, size in enumerate(sizes)
@@ -82,9 +99,9 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     tables = join_tables(draft, "local.embed", audio, draft.dtype) if bridged or not whole else []
     if whole:
         if bridged:  # linear, so it is applied to the tables once and for all
-            down = checkpoint.take("bridge.to_backbone.weight", width, blocks.n_embd).float()
+            down = checkpoint.take(to_backbone, width, blocks.n_embd).float()
             audio = [table.float() @ down.T for table in audio]
-        text = checkpoint.take("transformer.embed_tokens.weight", language.vocab_size, width)
+        text = checkpoint.take(_TEXT_TABLE, language.vocab_size, width)
         embed, (_, *shared) = embedding(draft, "embed", [text, *audio], draft.dtype)
         tables = tables or shared
         del text
@@ -92,16 +109,21 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
 
     entry = []
     if bridged:
-        up = checkpoint.take("bridge.to_local.weight", blocks.n_embd, width)
+        up = checkpoint.take(to_local, blocks.n_embd, width)
         entry.append(frames.adapter(draft, "local.bridge", {"down": up}, width))
     layers = config.local_transformer_layers or blocks.n_layer
     local = gpt2.stack(checkpoint, draft, "local_transformer", "local", blocks, layers, count + 1)
     decision = _stop_head(checkpoint, config, language, [go, config.audio_end_token_id])
     draws = [frames.Draw(draft.add_weights("decision", {"head": decision}, draft.dtype), 2, None)]
     for k, (table, size) in enumerate(zip(tables, sizes, strict=True)):
-        draws.append(frames.Draw({"head": _code_head(checkpoint, draft, k, table, size)}, size, table))
+        head = frames.code_head(checkpoint, draft, k, f"audio_lm_heads.{k}.weight", table, size)
+        draws.append(frames.Draw({"head": head}, size, table))
     channels = frames.add_channels(draft, local, entry, draws, pad)
-    frames.finish(checkpoint, draft, r"text_lm_head\.weight")
+    skipped = [_TEXT_HEAD]
+    if bridged:  # Small also holds a score conditioner, under names that are not published, which nothing calls
+        left = checkpoint.untaken()
+        skipped += [to_backbone, *set(left).difference(frames.within_taken_modules(checkpoint, left))]
+    frames.finish(checkpoint, draft, *map(re.escape, skipped))
 
     decoder = Decoder(
         context=context,
@@ -115,23 +137,36 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     )
     draft.batches = (1, 2)  # this family is run with guidance, which takes two rows
     codec = frames.add_codec(checkpoint, draft, config.audio_tokenizer_name_or_path or CODEC_V2, count, pad)
-    return draft.plan(FAMILY, decoder, prompt, SMALL_DEFAULTS if bridged else DEFAULTS, codec)
+    return draft.plan(FAMILY, decoder, prompt, _small_defaults(checkpoint) if bridged else DEFAULTS, codec)
 
 
 def _stop_head(checkpoint: Checkpoint, config: _Config, language: llama.Config, ids: list[int]) -> Tensor:
     width = config.gpt2_config.n_embd
     if config.local_text_head_mode == "binary":
         return checkpoint.take("local_text_lm_head.weight", 2, width)
-    name = checkpoint.first_of("text_lm_head.weight", "transformer.embed_tokens.weight")
+    name = _TEXT_TABLE if checkpoint.is_copy(_TEXT_HEAD) else _TEXT_HEAD
     return checkpoint.take(name, language.vocab_size, width)[ids]
 
 
-def _code_head(checkpoint: Checkpoint, draft: Draft, k: int, table: Rows, size: int) -> str | Rows:
-    """The embedding table, unless the checkpoint stores a head that differs from it."""
-    tied = Rows(table.name, table.start, table.stop - 1)
-    name = f"audio_lm_heads.{k}.weight"
-    if not checkpoint.has(name):
-        return tied
-    rows, width = draft.weight(tied).shape
-    stored = frames.with_zeros(checkpoint.take(name, size, width), rows).to(draft.dtype)
-    return tied if torch.equal(stored, draft.weight(tied)) else draft.add_weights(f"code.{k}", {"head": stored})["head"]
+def _bridges(checkpoint: Checkpoint, width: int, local_width: int) -> tuple[str, str]:
+    """The names of the matrices to the local transformer and back. They are not published, so their shapes tell."""
+    unknown = [name for name in checkpoint.untaken() if not _KNOWN.fullmatch(name)]
+    if not checkpoint.untaken():  # no file gives any names
+        return "bridge.to_local.weight", "bridge.to_backbone.weight"
+
+    def find(*shape: int) -> str:
+        found = [name for name in unknown if checkpoint.shape_of(name) == shape]
+        if len(found) != 1:
+            raise Error(
+                f"The backbone and the local transformer of {checkpoint.name} differ in width, so it needs exactly one "
+                f"bridge of shape {list(shape)}, and it has {', '.join(found) or 'none'}. "
+                "Check its config, or name the bridges in a recipe of your own (--recipe)."
+            )
+        return found[0]
+
+    return find(local_width, width), find(width, local_width)
+
+
+def _small_defaults(checkpoint: Checkpoint) -> dict[str, int | float | list[int]]:
+    tuned = any(adapter.is_laion and adapter.weight for adapter in checkpoint.adapters)
+    return SMALL_DEFAULTS | {"temperature": 0.7, "guidance": 2.0} if tuned else SMALL_DEFAULTS

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ...artifacts.manifest import Count, Decoder, Frames, Index, Plan, Prompt, Rows
+from ...artifacts.manifest import Count, Decoder, Frames, Index, Plan, Prompt
 from .. import frames, gpt2
 from ..checkpoint import Checkpoint
 from ..draft import Draft
@@ -11,6 +11,7 @@ from ..stacks import embedding, join_tables, seen_width
 from ..tokenizer_files import add_tokenizer
 
 FAMILY = "moss-tts-nano"
+_TEXT_HEAD = "text_lm_head.weight"
 # What upstream's command line applies. The sampling keys in config.json are library boilerplate, not the model's.
 DEFAULTS: dict[str, int | float | list[int]] = {
     "temperature": 0.8,
@@ -62,6 +63,9 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
     special = frames.special_ids(checkpoint, config, go, blocks.vocab_size)
     prompt = Prompt(FAMILY, *add_tokenizer(checkpoint, draft, "sentencepiece"), special) if whole else None
 
+    checkpoint.tie("transformer.wte.weight", _TEXT_HEAD)
+    for k in range(count):
+        checkpoint.tie(f"audio_embeddings.{k}.weight", f"audio_lm_heads.{k}.weight")
     text = checkpoint.take("transformer.wte.weight", blocks.vocab_size, width)
     audio = [
         frames.with_zeros(checkpoint.take(f"audio_embeddings.{k}.weight", size, width), pad + 1)
@@ -75,17 +79,17 @@ def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
         tables = join_tables(draft, "local.embed", audio, draft.dtype)
 
     # The decision feeds the slot id on whatever it decided, since a stopped frame's codes are thrown away.
-    # The heads are the embedding tables.
     local = gpt2.stack(
         checkpoint, draft, "local_transformer", "local", blocks, config.local_transformer_layers, count + 1
     )
-    decision = draft.add_weights("decision", {"head": text[[go, stop]], "feedback": text[[go, go]]}, draft.dtype)
+    head = text if checkpoint.is_copy(_TEXT_HEAD) else checkpoint.take(_TEXT_HEAD, blocks.vocab_size, width)
+    decision = draft.add_weights("decision", {"head": head[[go, stop]], "feedback": text[[go, go]]}, draft.dtype)
     draws = [frames.Draw({"head": decision["head"]}, 2, decision["feedback"])]
-    for table, size in zip(tables, sizes, strict=True):
-        draws.append(frames.Draw({"head": Rows(table.name, table.start, table.stop - 1)}, size, table))
+    for k, (table, size) in enumerate(zip(tables, sizes, strict=True)):
+        code_head = frames.code_head(checkpoint, draft, k, f"audio_lm_heads.{k}.weight", table, size)
+        draws.append(frames.Draw({"head": code_head}, size, table))
     channels = frames.add_channels(draft, local, [], draws, pad)
-    heads = (r"text_lm_head\.weight", r"audio_lm_heads\.\d+\.weight")
-    frames.finish(checkpoint, draft, *heads, r"local_transformer\.wte\.weight")
+    frames.finish(checkpoint, draft, r"local_transformer\.wte\.weight")
 
     decoder = Decoder(
         context=context,

@@ -15,7 +15,7 @@ from ..frames import Codebooks, Codes, with_zeros
 from ..programs.masked import Noise, Redraw, Unmask
 from ..released import HIGGS_CODEC
 from ..stacks import Stack, embedding
-from ..tokenizer_files import add_tokenizer
+from ..tokenizer_files import add_tokenizer, token_ids
 
 FAMILY = "omnivoice"
 FRAME_RATE = 25
@@ -39,11 +39,6 @@ class _Config(msgspec.Struct):
     num_audio_codebook: Codebooks = 8
     audio_vocab_size: Codes = 1025
     audio_mask_id: Codes = 1024
-
-
-class _Token(msgspec.Struct):
-    id: int
-    content: str
 
 
 def recipe(checkpoint: Checkpoint, draft: Draft) -> Plan:
@@ -89,11 +84,7 @@ def _markers(checkpoint: Checkpoint, vocabulary: int) -> dict[str, int]:
     """The ids that divide a prompt. Only the tokenizer has them; in the released one they are the last."""
     if checkpoint.source is None:
         return {name: token % vocabulary for token, name in enumerate(_MARKERS, start=-len(_MARKERS))}
-    try:
-        added = msgspec.convert(checkpoint.source.json("tokenizer.json").get("added_tokens"), list[_Token])
-    except msgspec.ValidationError:
-        added = []
-    found = {token.content: token.id for token in added if 0 <= token.id < vocabulary}
+    found = {spelling: token for spelling, token in token_ids(checkpoint).items() if token < vocabulary}
     missing = [name for name in _MARKERS if f"<|{name}|>" not in found]
     if missing:
         raise Error(f"tokenizer.json in {checkpoint.name} lacks <|{missing[0]}|>. Use the model's own tokenizer.")

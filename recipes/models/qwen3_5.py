@@ -15,8 +15,8 @@ from ..checkpoint import Checkpoint
 from ..draft import Draft
 from ..layers import Depth, Positive, Shape, Size, linear, rope_frequencies, swiglu
 from ..programs import DeltaBlock, GatedBlock
-from ..stacks import Layer, Stack, embedding
-from ..tokenizer_files import add_tokenizer, chat_template
+from ..stacks import Layer, Stack
+from ..tokenizer_files import add_tokenizer, chat_template, token_ids
 
 TURNS = (
     "{% for message in messages %}"
@@ -150,9 +150,8 @@ def hybrid_model(
     if stops:
         defaults["max_tokens"] = context  # thinking takes thousands
 
-    table_name = checkpoint.first_of("model.language_model.embed_tokens.weight", "model.embed_tokens.weight")
-    prefix = table_name.removesuffix(".embed_tokens.weight")
-    embed, (table,) = embedding(draft, "embed", [checkpoint.take(table_name, size, width)], draft.dtype)
+    prefix = checkpoint.first_of("model.language_model.norm.weight", "model.norm.weight").removesuffix(".norm.weight")
+    embed, table = text.token_embedding(checkpoint, draft, config, f"{prefix}.embed_tokens.weight", width)
     layers = (
         attention(f"{prefix}.layers.{index}")
         if index in config.attending
@@ -168,7 +167,6 @@ def hybrid_model(
     draft.routines["backbone"] = [embed, *stack.step()]
     weights: dict[str, str | Rows] = {"head": table, **stack.norm}
     decoder = text.token_decoder(checkpoint, draft, config, config.shape, context, weights, limit=limit, ranks=True)
-    draft.unused = [name for name in checkpoint.untaken() if name.startswith(_SKIPPED)]
     checkpoint.finish(*(f"{start}.*" for start in _SKIPPED))
     decoder = structs.replace(decoder, recurrent=draft.options.state_dtype or "float32", window=window)
     return draft.plan(family, decoder, prompt, defaults)
@@ -198,32 +196,17 @@ def _check(checkpoint: Checkpoint, config: Config) -> None:
             raise checkpoint.unsupported(rule)
 
 
-class _Token(msgspec.Struct):
-    id: Index
-    content: str
-
-
-class _Vocabulary(msgspec.Struct):
-    vocab: dict[str, Index]
-
-
-class _TokenizerFile(msgspec.Struct):
-    model: _Vocabulary
-    added_tokens: list[_Token] = []
-
-
 def _vocabulary(checkpoint: Checkpoint, size: int) -> tuple[int, list[int]]:
     """How many of the head's rows belong to a token, and the stop ids."""
     source = checkpoint.source
     if source is None:
         return size, []
     try:
-        file = msgspec.convert(source.json("tokenizer.json"), _TokenizerFile)
         listed = source.json("tokenizer_config.json", optional=True).get("added_tokens_decoder", {})
         more = msgspec.convert(listed, dict[Index, object], str_keys=True)
     except msgspec.ValidationError as error:
         raise Error(f"The tokenizer of {checkpoint.name} is not Qwen3.5's ({error}). Fetch the model's own.") from error
-    known = file.model.vocab | {token.content: token.id for token in file.added_tokens}
+    known = token_ids(checkpoint)
     missing = [name for name in _STOPS if name not in known]
     if missing:
         raise Error(f"The tokenizer of {checkpoint.name} lacks {missing[0]}. Fetch the model's own.")

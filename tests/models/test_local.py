@@ -225,7 +225,7 @@ def test_the_small_shape_streams_guided_candidates_in_mono(built, codecs, device
 
     small = edited_checkpoint(V15 / "checkpoint", tmp_path / "small", narrower)
     options = {"codec": codecs["v1.5"], "device": device, "dtype": "float32", "batch": 2, "context": CONTEXT}
-    with pytest.raises(framekiln.Error, match="--random-weights"):
+    with pytest.raises(framekiln.Error, match="exactly one bridge"):
         framekiln.build(small, tmp_path / "bundle", **options)
     model = framekiln.load(built("small", small, random_weights=True, **options))
     settings = {"instruction": "Whisper.", "guidance": 2, "seed": 0, "max_frames": 9}

@@ -1,0 +1,30 @@
+"""Lines that tell the user which of a checkpoint's files played no part in the build."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any
+
+from ..source import Source
+from .adapters import Adapter
+from .tensors import WeightsFile, listed, weight_files
+
+
+def unread_files(
+    source: Source, config: Mapping[str, Any], weights: WeightsFile, adapters: Sequence[Adapter]
+) -> Iterator[str]:
+    """Of those that could hold a part of the model: tensors, code, and the config beside weights from elsewhere."""
+    others = [adapter.source for adapter in adapters]
+    seen = source.opened.union(weights.source.opened, *(other.opened for other in others))
+    for other in (source, *others):
+        files = [file for file in weight_files(other) if other.place(file) not in seen]
+        seen |= set(map(other.place, files))
+        if files:
+            yield f"Not reading these files of {other.name}: {listed(files)}"
+    beside_weights = str(PurePosixPath(weights.file).with_name("config.json"))
+    for other, file in ((weights.source, beside_weights), *((other, "config.json") for other in others)):
+        if other.place(file) not in seen and other.has(file) and other.json(file) != config:
+            yield f"Not using {file} of {other.name}, which differs from the model's config"
+    code = [file for file in source.files() if re.fullmatch(r"model\w*\.py", file)]
+    if code:
+        yield f"Not running {listed(code)}. If a fine-tune changed the model's code, it needs --recipe."
