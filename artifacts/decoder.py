@@ -92,6 +92,11 @@ class Decoder(Record, frozen=True):
         return self.masked or self.frames or Tokens()
 
     @property
+    def conditioned_by_speaker(self) -> bool:
+        """Whether a speaker's name goes to the conditioning, and not into the prompt."""
+        return self.conditioning is not None and self.conditioning.by_speaker
+
+    @property
     def generated_row(self) -> tuple[Column, ...]:
         """The source of each column of the row that a step leads to."""
         if self.frames is None:

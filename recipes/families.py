@@ -17,13 +17,14 @@ from . import text
 from .checkpoint import Checkpoint, Outline
 from .codecs.registry import is_codec
 from .draft import Draft, Options
-from .models import edgerock, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5
+from .models import csm, edgerock, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5, qwen3_tts
 from .recipe_file import load_recipe
 from .released import open_checkpoint
 
 Recipe = Callable[[Checkpoint, Draft], Plan]
 ENTRY_POINTS = "framekiln.recipes"  # each is named after the model type that it builds
 RECIPES: dict[str, Recipe] = {
+    "csm": csm.recipe,
     "edgerock": edgerock.recipe,
     "llama": text.recipe,
     "moss_tts_delay": moss_local.recipe,
@@ -33,6 +34,7 @@ RECIPES: dict[str, Recipe] = {
     "qwen3": text.recipe,
     "qwen3_5": qwen3_5.recipe,
     "qwen3_5_text": qwen3_5.recipe,
+    "qwen3_tts": qwen3_tts.recipe,
 }
 
 

@@ -32,11 +32,19 @@ class Draw:
 
 
 def add_channels(
-    draft: Draft, local: Stack, entry: Sequence[Call], draws: Iterable[Draw], largest: int, *, decides: bool = True
+    draft: Draft,
+    local: Stack,
+    entry: Sequence[Call],
+    draws: Iterable[Draw],
+    largest: int,
+    *,
+    decides: bool = True,
+    backbone_width: int = 0,
 ) -> tuple[Channel, ...]:
     """The frame part: the hidden state goes through `entry`, then each draw follows a local step on the last one's id.
 
     If the model `decides`, the first draw is the decision to stop. `largest` is the largest id that a channel can give.
+    With a `backbone_width`, the first draw is from the backbone's own state, and only it can have a penalty pinned.
     """
     channels: list[Channel] = []
     calls = [*entry, *local.step()]
@@ -44,7 +52,9 @@ def add_channels(
     for index, draw in enumerate(draws):
         name = f"channel.{index}"
         module = draw.weights if isinstance(draw.weights, nn.Module) else None
-        weights = {**local.norm, **({} if isinstance(draw.weights, nn.Module) else draw.weights)}
+        of_backbone = 0 if index else backbone_width
+        weights: dict[str, str | Rows] = {} if of_backbone else dict(local.norm)
+        weights |= {} if isinstance(draw.weights, nn.Module) else draw.weights
         if draw.feedback is not None:
             weights["feedback"] = draw.feedback
             table = local.tabulate(draft.weight(draw.feedback))
@@ -53,8 +63,19 @@ def add_channels(
         decision = decides and not index
         if not decision and "head" in weights and "head_scale" not in weights:
             weights |= draft.quantised_head(name, weights["head"])
-        kind = "decision.head" if decision else "code.head"
-        call = head(draft, kind, local.shape, weights, largest, decides=decision, module=module)
+        kind = "decision.head" if decision else "backbone.head" if of_backbone else "code.head"
+        penalised = not (index and backbone_width)
+        call = head(
+            draft,
+            kind,
+            local.shape,
+            weights,
+            largest,
+            decision,
+            module=module,
+            of_backbone=of_backbone,
+            penalised=penalised,
+        )
         draft.routines[name] = [*calls, call]
         logits = draft.programs[call.program].results[0]
         channels.append(Channel(name, int(logits.shape[1]), draw.limit, position))

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..artifacts.errors import Error, unknown
 from .checkpoint import Checkpoint, RandomCheckpoint
-from .models import edgerock, qwen3_5
+from .models import edgerock, predictor_shapes, qwen3_5
 from .reading.layouts import open_stored
 from .source import Source
 
@@ -122,6 +122,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "Qwen/Qwen3-1.7B": _text("qwen3", (2048, 6144, 28, 16, 8), vocab_size=151936, **_QWEN3),
     **qwen3_5.RELEASED,
     **edgerock.RELEASED,
+    **predictor_shapes.RELEASED,
 }
 
 

@@ -16,7 +16,7 @@ from .masked.loop import MaskedLoop
 from .scheduling.metrics import Metrics
 from .scheduling.protocols import Loop, R, Run
 from .stepwise.engine import Engine
-from .stepwise.intake import Intake
+from .stepwise.intake.prompts import Intake
 from .stepwise.loop import StepwiseLoop
 
 _PREFILL_CHUNK = 512
@@ -66,6 +66,6 @@ def open_pipeline(
         masked = MaskedEngine(executor, graphs, max(variants.batches), slots)
         return cast("Pipeline[Run]", Pipeline(MaskedLoop(masked, metrics), omnivoice, masked.state))
     chunk = _PREFILL_CHUNK if prefill_chunk is None else check_count("prefill_chunk", prefill_chunk, 1)
-    intake = None if plan.prompt is None else Intake(bundle, plan.prompt, variants)
+    intake = None if plan.prompt is None else Intake(bundle, plan.prompt, variants, slots)
     engine = Engine(executor, graphs, variants, slots, chunk if plan.decoder.backbone else None)
     return cast("Pipeline[Run]", Pipeline(StepwiseLoop(engine, metrics), intake, engine.state))

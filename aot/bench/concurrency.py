@@ -68,6 +68,8 @@ def bench_concurrency(
         raise Error("A WebSocket's request cannot bring a clip. Leave out --new-voices or --websocket.")
     opened = Bundle.open(bundle, expect)
     plan = opened.manifest.plan
+    if new_voices and sample_voice(plan) is None:
+        raise Error("This model cannot clone a voice. Leave out --new-voices.")
     report = progress or (lambda _: None)
     if plan.codec is None or plan.prompt is None:
         raise Error("--concurrency times streamed speech, so it needs a whole speech model with its codec.")
@@ -75,7 +77,9 @@ def bench_concurrency(
     seconds = frames * plan.codec.hop / plan.codec.sample_rate
     loads = []
     with tempfile.TemporaryDirectory(prefix="framekiln-") as voices:
-        sample_voice(plan).save(Path(voices, "default.voice"))
+        voice = sample_voice(plan)
+        if voice is not None:
+            voice.save(Path(voices, "default.voice"))
         options = ["--voices", voices, "--slots", str(max(2, *counts)), *(["--device", str(device)] if device else [])]
         if opened.expected:
             options += ["--expect", opened.expected]

@@ -17,16 +17,24 @@ VOICE_FRAMES = 50
 VOICE_WORDS = "We had stacked the pots the night before, three shelves deep."
 
 
-def sample_voice(plan: "Plan") -> "Voice":
-    """Four seconds of seeded random codes, or less in a small context. Time does not depend on what they say."""
+def sample_voice(plan: "Plan") -> "Voice | None":
+    """Four seconds of seeded random codes, or less in a small context. Time does not depend on what they say.
+
+    A model that cannot clone has none.
+    """
     from ...runtime.voice import Voice
 
+    cloning = plan.prompt.cloning if plan.prompt else "codes"
+    if cloning == "none":
+        return None
     decoder = plan.decoder
     masked = plan.decoder.masked
     frames, size = (4 * masked.frame_rate, masked.mask_id) if masked else (VOICE_FRAMES, decoder.columns[1] - 1)
     shape = (max(1, min(frames, decoder.context // 8)), len(decoder.columns) - 1)
     codes = torch.randint(size, shape, generator=torch.Generator().manual_seed(0))
-    return Voice(codes, VOICE_WORDS if masked else None)
+    size = decoder.conditioning.size if decoder.conditioning and decoder.conditioning.of_voice else 0
+    embedding = torch.full((size,), size**-0.5) if size else None
+    return Voice(codes, VOICE_WORDS if masked or cloning == "turns" else None, embedding=embedding)
 
 
 def first_output(model: "Model") -> None:

@@ -16,7 +16,7 @@ from ...artifacts.manifest import Plan
 from ...runtime.execution.executor import Executor
 from ...runtime.execution.loader import choose_build, compiled_executor
 from ...runtime.stepwise.engine import Engine
-from ...runtime.stepwise.intake import Intake
+from ...runtime.stepwise.intake.prompts import Intake
 from .recording import Divergence
 
 _PREFILL_CHUNK = 256

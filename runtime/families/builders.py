@@ -2,8 +2,10 @@
 
 from ...artifacts.errors import Error
 from ...artifacts.plugins import find_plugin, known_names
+from .csm import CsmPrompts
 from .humaneness import HumanenessPrompts
 from .moss import LocalPrompts, LocalV15Prompts, NanoPrompts
+from .qwen3_tts import Qwen3TtsPrompts
 from .speech import SpeechPrompts
 
 ENTRY_POINTS = "framekiln.prompts"  # each is named as a plan's `prompt.builder` names it
@@ -12,6 +14,8 @@ BUILDERS: dict[str, type[SpeechPrompts]] = {
     "moss-tts-nano": NanoPrompts,
     "moss-tts-local": LocalPrompts,
     "moss-tts-local-v1.5": LocalV15Prompts,
+    "qwen3-tts": Qwen3TtsPrompts,
+    "csm": CsmPrompts,
 }
 
 

@@ -1,7 +1,7 @@
 """What a prompt builder is given, and what it gives: the base of every stepwise speech family's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -26,26 +26,36 @@ class Script:
     references: Sequence[Tensor] = ()  # voices to clone
     prefix: Tensor | None = None  # audio to continue; `text` then starts with its transcript
     fields: Mapping[str, str] = field(default_factory=dict)
-    speaker: str | None = None  # as `find_speaker` gave it
+    speaker: str | None = None  # as `find_speaker` gave it, unless it is the conditioning's
     turns: Sequence[Voice] = ()  # the voices of a model that clones by turns, which has no references or prefix
     streaming_text: bool | None = None
 
 
-def read_fields(given: Mapping[str, object]) -> dict[str, str]:
+def _nearest_frames(seconds: float) -> int:
+    return round(seconds * _FRAME_RATE)
+
+
+def read_fields(given: Mapping[str, object], frames_in: Callable[[float], int] = _nearest_frames) -> dict[str, str]:
     """The prompt fields among some settings, as text. `duration` is `frames` in seconds."""
     values = read(PromptFields, given)
     fields = {name: getattr(values, name) for name in FIELDS if name != "duration"}
     if values.duration is not None:
         if values.frames is not None:
             raise Error("duration and frames both say how long to speak. Give one of them.")
-        fields["frames"] = round(values.duration * _FRAME_RATE)
+        fields["frames"] = frames_in(values.duration)
     return {name: str(value) for name, value in fields.items() if value is not None}
+
+
+def speaker_index(decoder: Decoder, name: str) -> int:
+    for index, speaker in enumerate(decoder.speakers):
+        if speaker.strip().casefold() == name.strip().casefold():
+            return index
+    raise unknown("speaker", name, decoder.speakers)
 
 
 def keeps_speaker(plan: Plan) -> bool:
     """Whether a model that is given no voice goes by its speaker or its instruction, and not by an earlier chunk."""
-    conditioning = plan.decoder.conditioning
-    return bool((plan.prompt and plan.prompt.cloning == "none") or (conditioning and conditioning.by_speaker))
+    return plan.decoder.conditioned_by_speaker or bool(plan.prompt and plan.prompt.cloning == "none")
 
 
 class SpeechPrompts(ABC):
@@ -57,6 +67,7 @@ class SpeechPrompts(ABC):
     def __init__(self, decoder: Decoder, prompt: Prompt, tokenizer: Tokenizer) -> None:
         self.decoder = decoder
         self.ids = prompt.ids
+        self.special_tokens = prompt.special_tokens
         self.cloning = prompt.cloning
         self.tokenizer = tokenizer
 
@@ -73,6 +84,10 @@ class SpeechPrompts(ABC):
         """int64 [frames, taped columns]: what joins each frame's codes in the next row, if the plan has a tape."""
         return None
 
+    def frames_in(self, seconds: float) -> int:
+        """The frames that `duration` asks for."""
+        return _nearest_frames(seconds)
+
     def streams_text(self, script: Script) -> bool:
         """Whether a text can grow while it is spoken: all of its tape but the last entry starts any longer text's."""
         return False
@@ -81,8 +96,8 @@ class SpeechPrompts(ABC):
         """Codes that the codec must decode, unheard, before the new frames."""
         return script.prefix
 
-    def prefix_start(self, script: Script) -> int:
-        """The row before which the plan's conditioning puts its prefix."""
+    def voice_row(self, script: Script) -> int:
+        """The row before which a voice's embedding goes, if the plan is conditioned by that."""
         return 0
 
     def neutral(self, script: Script) -> Script | None:
@@ -95,10 +110,7 @@ class SpeechPrompts(ABC):
 
     def find_speaker(self, name: str) -> str:
         """The model's own spelling of a speaker's name."""
-        for speaker in self.decoder.speakers:
-            if speaker.strip().casefold() == name.strip().casefold():
-                return speaker
-        raise unknown("speaker", name, self.decoder.speakers)
+        return self.decoder.speakers[speaker_index(self.decoder, name)]
 
     def cannot_clone(self) -> Error:
         speakers = ", ".join(self.decoder.speakers)

@@ -12,7 +12,7 @@ from ..settings.kinds import SPEECH_KINDS
 from ..settings.reading import merged_rules
 from .encoding.formats import FORMATS, Format, SampleRate
 from .errors import RefusalError
-from .validation import Name, Prose, Record
+from .validation import Name, Numbers, Prose, Record
 
 Speed = Annotated[float, Field(ge=0.25, le=4)]
 _RULES = {name: rule for name, rule in merged_rules(SPEECH_KINDS).items() if rule.http and rule.json_type}
@@ -46,7 +46,7 @@ class Delivery:
 def _declared(setting: str) -> tuple[object, object]:
     rule = _RULES[setting]
     name = FIELDS[setting]
-    kind = Prose if rule.json_type is str else rule.json_type
+    kind = {str: Prose, list[float]: Numbers}.get(rule.json_type, rule.json_type)  # type: ignore[call-overload]
     names = AliasChoices(name, *_SYNONYMS.get(name, ()))
     return kind | None, Field(None, description=rule.help, validation_alias=names)  # type: ignore[operator]
 

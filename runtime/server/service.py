@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...artifacts.errors import UnknownError
+from ..families.speech import keeps_speaker
 from ..model import Model
 from ..settings.kinds import FrameValues
 from ..settings.reading import rules_of
@@ -41,6 +42,7 @@ class Service:
             for text in _LAZILY_NORMALIZED:
                 model.spoken_text(text, normalize=normalize)
         self.unused_hints = [name for name, value in _HINTS.items() if not _takes(model, name, value)]
+        self.keeps_speaker = keeps_speaker(model.manifest.plan)
         self.voices = Voices(model, voices)
         self.open = 0  # requests and contexts
         self.body_bytes = 0  # of the requests that are being read

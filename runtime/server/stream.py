@@ -34,7 +34,9 @@ class Stream:
         self._usage = Usage()
         self.seconds = 0.0  # sent so far
         self._service = service
-        self._settings = {"min_frames": 1} | delivery.settings  # no format can hold nothing
+        self._settings = dict(delivery.settings)
+        if not service.model.manifest.plan.defaults.get("min_frames"):
+            self._settings.setdefault("min_frames", 1)  # no format can hold nothing
         self._voice: Voice | None = None
         self._encoder: Encoder | None = None
         self._dry_at = 0.0  # when the player will have played all that it was sent
@@ -144,8 +146,8 @@ class Stream:
             intake = service.clips
         else:
             intake = service.short_texts if len(text) <= _SHORT_TEXT else service.long_texts
-        instruction = self._settings.get("instruction")
-        if instruction and self._voice is None and self._keeps_speaker():
+        described = self._settings.get("instruction") or service.model.manifest.plan.decoder.speakers
+        if described and not service.keeps_speaker and self._voice is None and self._keeps_speaker():
             # This may speak, and so run rounds for every request: an interrupt would fail them all.
             self._voice = await service.long_texts.run(self._find_voice, interruptible=False)
         return await intake.run(partial(self._submit, text), discard=_cancel)
@@ -160,8 +162,11 @@ class Stream:
     def _find_voice(self) -> Voice | None:
         voices = self._service.voices
         voice = voices.get(self.delivery.voice)
+        speaker = voices.speaker(self.delivery.voice)
+        if speaker is not None:
+            self._settings.setdefault("speaker", speaker)
         if voice is None and self._keeps_speaker():
-            return voices.own(self._settings.get("instruction"))
+            return voices.own(self._settings.get("instruction"), self._settings.get("speaker"))
         return voice
 
     def _submit(self, text: str) -> Handle | None:

@@ -12,8 +12,10 @@ from .errors import RefusalError
 
 Name = Annotated[str, Field(max_length=256)]
 Prose = Annotated[str, Field(max_length=4096)]  # any text but the one to speak, whose limit is the server's
+Numbers = Annotated[list[float], Field(fail_fast=True)]
 _MOST_MEMBERS = 2  # of a union
 _MOST_STRUCTURE = 2**14  # bytes that are not in a known string. Only these cost an object, and an error, for every few
+_VECTORS = {"conditioning": 2**17}  # bytes that these fields may have besides: enough for 4,096 numbers
 
 
 class Record(BaseModel):
@@ -69,7 +71,11 @@ def check_structure(content: bytes, kind: type[Record]) -> None:
     if len(content) <= _MOST_STRUCTURE:
         return
     values = msgspec.structs.asdict(_outline(kind).decode(content))
-    others = {name: len(raw) for name, raw in values.items() if memoryview(raw)[:1] != b'"'}
+    others = {
+        name: len(raw)
+        for name, raw in values.items()
+        if memoryview(raw)[:1] != b'"' and len(raw) > _VECTORS.get(name, 0)
+    }
     strings = sum(len(raw) for name, raw in values.items() if name not in others)
     if len(content) - strings <= _MOST_STRUCTURE:
         return

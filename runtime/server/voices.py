@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from ...artifacts.errors import Error, unknown
+from ..families.speech import keeps_speaker
 from ..model import Model
 from ..voice import Voice, is_saved_voice
 from .errors import RefusalError
@@ -36,20 +37,26 @@ class Voices:
     def __init__(self, model: Model, folder: Path | None) -> None:
         self._folder = folder
         self._voices = {} if folder is None else read_clips(model, folder)
+        self._speakers = {name.casefold(): name for name in model.manifest.plan.decoder.speakers}
         self._changing = threading.Lock()
         self._load = lru_cache(_MOST)(_load)
         self.own = lru_cache(64)(partial(_own_voice, model))
         if DEFAULT not in self.names():
-            self.own(None)  # now, so that no request waits for it
+            self.own(None, None)  # now, so that no request waits for it
 
     def names(self) -> list[str]:
         saved = (path.stem for path in self._folder.glob(f"*{SAVED}")) if self._folder else ()
-        return sorted({*self._voices, *filter(_is_name, saved)})
+        return sorted({*self._voices, *self._speakers.values(), *filter(_is_name, saved)})
+
+    def speaker(self, name: str | None) -> str | None:
+        """The model's own speaker of this name, unless a voice has it."""
+        speaker = self._speakers.get((name or "").casefold())
+        return speaker if speaker and name and not self._find(name) else None
 
     def get(self, name: str | None) -> Voice | None:
-        """None for the default, if no voice is called that."""
+        """None for a speaker, and for the default if no voice is called that."""
         voice = self._find(name or DEFAULT)
-        if voice or name in (None, "", DEFAULT):
+        if voice or name is None or name in ("", DEFAULT) or name.casefold() in self._speakers:
             return voice
         if not _ALIAS.fullmatch(name):
             raise RefusalError(400, str(unknown("voice", name[:_LONGEST_NAME], {DEFAULT, *self.names()})), "voice")
@@ -115,16 +122,25 @@ def _load(path: Path, *version: int) -> Voice:
     return Voice.load(path)
 
 
-def _own_voice(model: Model, instruction: object) -> Voice:
-    """A speaker of the model's choosing, the same on every start: its saying of one sentence, to be cloned."""
-    decoder = model.manifest.plan.decoder
-    settings: dict[str, object] = {} if instruction is None else {"instruction": instruction}
-    if not decoder.masked:  # which needs the sentence whole, and its words
+def _own_voice(model: Model, instruction: object, speaker: object) -> Voice | None:
+    """A voice of the model's choosing, the same on every start: its saying of one sentence, to be cloned.
+
+    A model that keeps its speaker by itself needs none.
+    """
+    plan = model.manifest.plan
+    decoder = plan.decoder
+    if keeps_speaker(plan):
+        return None
+    with_words = bool(decoder.masked or (plan.prompt and plan.prompt.cloning == "turns"))
+    settings = {name: value for name, value in (("instruction", instruction), ("speaker", speaker)) if value}
+    if with_words and not decoder.masked:  # the sentence must be whole
+        settings |= {"min_frames": 1, "max_frames": max(1, min(2 * _SAMPLE_FRAMES, decoder.context // 8))}
+    elif not with_words:
         most = max(1, min(_SAMPLE_FRAMES, decoder.context // 8))
         settings |= {"min_frames": (most + 1) // 2, "max_frames": most}
     codes = model.generate(_SAMPLE, seed=0, n=None, **settings).codes
     assert codes is not None
-    return Voice(codes, _SAMPLE if decoder.masked else None)
+    return Voice(codes, _SAMPLE if with_words else None)
 
 
 def _composed(name: str) -> str:

@@ -11,6 +11,7 @@ from ...artifacts.manifest import Decoder
 from ..execution.executor import Executor
 from ..execution.state import State
 from ..execution.transfers import upload
+from ..families.speech import speaker_index
 
 
 class Condition(NamedTuple):
@@ -27,14 +28,14 @@ class Condition(NamedTuple):
 def condition_of(
     decoder: Decoder, vector: Sequence[float] | Tensor | None, speaker: str | None, start: int = 0
 ) -> Condition | None:
-    """By default the vector is zero, and the speaker is the first. `speaker` is one of the decoder's."""
+    """By default the vector is zero, and the speaker is the first."""
     spec = decoder.conditioning
     if spec is None or (spec.of_voice and vector is None):
         return None
     if vector is not None and len(vector) != spec.size:
         raise Error(f"conditioning has {len(vector)} numbers, and this bundle takes {spec.size}. Give that many.")
     values = torch.as_tensor([0.0] * spec.size if vector is None else vector, dtype=torch.float32, device="cpu")
-    return Condition(values, decoder.speakers.index(speaker) if spec.by_speaker and speaker else 0, start)
+    return Condition(values, speaker_index(decoder, speaker) if spec.by_speaker and speaker is not None else 0, start)
 
 
 def with_prefix(decoder: Decoder, rows: Tensor, condition: Condition | None) -> Tensor:

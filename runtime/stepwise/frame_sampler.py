@@ -12,7 +12,7 @@ from ..execution.executor import Executor
 from ..scheduling.driver import Driver
 from ..scheduling.requests import not_finite
 from .engine import Engine, Run
-from .rows import check_length, check_rows
+from .intake.rows import check_length, check_rows
 from .settings import FRAME_PART_SETTINGS, Settings
 
 

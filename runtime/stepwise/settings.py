@@ -114,7 +114,8 @@ class Settings:
     def _of_frames(cls, plan: Plan, frames: Frames, chosen: Mapping[str, object], variants: Variants) -> "Settings":
         decoder = plan.decoder
         rule = StepRule(decoder)
-        given = {**layout.NEUTRAL, **_NEUTRAL_STOP, **plan.defaults, **chosen}
+        # A default guidance is for texts, and so is their intake's to ask for.
+        given = {**layout.NEUTRAL, **_NEUTRAL_STOP, **plan.defaults, "guidance": None, **chosen}
         values = read(FrameValues, given)
         codebooks = rule.codebooks
         n_vq = check_count("n_vq", values.n_vq or codebooks, 1, codebooks)

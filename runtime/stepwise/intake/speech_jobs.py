@@ -5,24 +5,24 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ...artifacts.errors import Error, unknown
-from ...artifacts.manifest import Plan
-from ..effects import Effects
-from ..families.speech import FIELDS, Script, SpeechPrompts, keeps_speaker, read_fields
-from ..settings.kinds import FrameValues, LayoutValues
-from ..settings.reading import read
-from ..text.checks import check_text
-from ..text.chunking import split_text
-from ..text.chunks import MOST_LEADING, Chunk
-from ..text.languages import language_code
-from ..text.normalizer import Needs
-from ..text.reading import read_text
-from ..text.scripts import after_transcript, one_line, unwrapped
-from ..voice import Encode, Voice, resolve_voices
-from .conditions import condition_of, with_prefix
-from .jobs import VOICE_MARKERS, ChunkPrompt, StepwiseJob
+from ....artifacts.errors import Error, unknown
+from ....artifacts.manifest import Plan
+from ...effects import Effects
+from ...families.speech import FIELDS, Script, SpeechPrompts, keeps_speaker, read_fields
+from ...settings.kinds import FrameValues, LayoutValues
+from ...settings.reading import read
+from ...text.checks import check_text
+from ...text.chunking import split_text
+from ...text.chunks import MOST_LEADING, Chunk
+from ...text.languages import language_code
+from ...text.normalizer import Needs
+from ...text.reading import read_text
+from ...text.scripts import after_transcript, one_line, unwrapped
+from ...voice import Encode, Voice, resolve_voices
+from ..conditions import condition_of, with_prefix
+from ..jobs import VOICE_MARKERS, ChunkPrompt, StepwiseJob
+from ..settings import Settings
 from .rows import check_length, check_rows, distinct
-from .settings import Settings
 
 PLAIN = "Speak in a plain, neutral voice."  # the neutral branch's instruction, unless the caller gives another
 _SPARE_FRAMES = 125  # 10 s
@@ -94,9 +94,13 @@ class SpeechJobs:
         builder = self._builder
         if builder.cloning == "none" and (_has_voice(values) or values.transcript is not None):
             raise builder.cannot_clone()
-        speaker = None if values.speaker is None else builder.find_speaker(values.speaker)
+        speaker = None
+        if values.speaker is not None and not self._plan.decoder.conditioned_by_speaker:
+            speaker = builder.find_speaker(values.speaker)
         streaming_text = read(LayoutValues, settings.given).streaming_text
-        script = Script("", fields=read_fields(settings.given), speaker=speaker, streaming_text=streaming_text)
+        script = Script(
+            "", fields=read_fields(settings.given, builder.frames_in), speaker=speaker, streaming_text=streaming_text
+        )
         voices = resolve_voices(values.voice, values.transcript, encode)
         for voice in voices:
             voice.check(self._plan.codec, settings.n_vq, settings.rule.code_ids - 1)
@@ -124,9 +128,12 @@ class SpeechJobs:
         decoder = self._plan.decoder
         builder = self._builder
         vector: tuple[float, ...] | Tensor | None = self._values.conditioning
-        if vector is None and decoder.conditioning and decoder.conditioning.of_voice and script.turns:
-            vector = script.turns[0].embedding
-        condition = condition_of(decoder, vector, script.speaker, builder.prefix_start(script))
+        start = 0
+        if decoder.conditioning and decoder.conditioning.of_voice:
+            start = builder.voice_row(script)
+            if vector is None and script.turns:
+                vector = script.turns[0].embedding
+        condition = condition_of(decoder, vector, self._values.speaker, start)
         branches = [builder.rows(script)] if neutral is None else [builder.rows(script), neutral(script)]
         return ChunkPrompt(
             [with_prefix(decoder, rows, condition) for rows in branches], builder.tape(script), condition
@@ -197,14 +204,14 @@ class SpeechJobs:
                 "`neutral`, a second prompt."
             )
         if neutral is None:
-            fields = read_fields({**settings.given, "instruction": PLAIN})
+            fields = read_fields({**settings.given, "instruction": PLAIN}, builder.frames_in)
             return lambda script: builder.rows(builder.neutral(script) or replace(script, fields=fields))
         if isinstance(neutral, Mapping):
             allowed = [name for name in FIELDS if name in builder.settings]
             stray = [name for name in neutral if name not in allowed]
             if stray:
                 raise unknown("prompt field in neutral:", stray[0], allowed)
-            fields = read_fields({**settings.given, **neutral})
+            fields = read_fields({**settings.given, **neutral}, builder.frames_in)
             return lambda script: builder.rows(replace(script, fields=fields))
         if chunks > 1:
             raise Error(
@@ -212,7 +219,7 @@ class SpeechJobs:
             )
         if isinstance(neutral, str):
             text = after_transcript(self._base.text, check_text("neutral", neutral))
-            fields = read_fields({**settings.given, "instruction": None})
+            fields = read_fields({**settings.given, "instruction": None}, builder.frames_in)
             return lambda script: builder.rows(replace(script, text=text, fields=fields))
         return lambda _: check_rows(settings.decoder, neutral)
 

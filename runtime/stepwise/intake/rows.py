@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...artifacts.errors import Error
-from ...artifacts.manifest import Decoder
-from ..scheduling.jobs import Branches
-from .settings import Settings
+from ....artifacts.errors import Error
+from ....artifacts.manifest import Decoder
+from ...scheduling.jobs import Branches
+from ..settings import Settings
 
 
 def distinct(branches: Branches) -> Branches:

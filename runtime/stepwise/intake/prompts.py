@@ -5,40 +5,41 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ...artifacts.bundle import Bundle
-from ...artifacts.errors import Error
-from ...artifacts.manifest import Codec, Prompt
-from ..audio import Clip, read_clip
-from ..codecs.protocol import AudioCodec
-from ..execution.variants import Variants
-from ..families.builders import find_builder
-from ..families.chat import ChatPrompts
-from ..families.speech import SpeechPrompts, read_fields
-from ..scheduling.protocols import Sink
-from ..scheduling.requests import ScheduledRequest
-from ..scheduling.sinks import AudioSink, CodesSink
-from ..settings.kinds import FrameValues, TokenValues
-from ..text.checks import check_text
-from ..text.chunks import Chunk
-from ..text.languages import language_code
-from ..text.sentences import Passage, whole_sentences
-from ..text.tokenizer import open_tokenizer
-from ..voice import Encode
-from .conditions import condition_of, with_prefix
-from .engine import Run
-from .jobs import StepwiseJob, TextSink
+from ....artifacts.bundle import Bundle
+from ....artifacts.errors import Error
+from ....artifacts.manifest import Codec, Prompt
+from ...audio import Clip, read_clip
+from ...codecs.protocol import AudioCodec
+from ...execution.variants import Variants
+from ...families.builders import find_builder
+from ...families.chat import ChatPrompts
+from ...families.speech import SpeechPrompts, read_fields
+from ...scheduling.protocols import Sink
+from ...scheduling.requests import ScheduledRequest
+from ...scheduling.sinks import AudioSink, CodesSink
+from ...settings.kinds import FrameValues, TokenValues
+from ...text.checks import check_text
+from ...text.chunks import Chunk
+from ...text.languages import language_code
+from ...text.sentences import Passage, whole_sentences
+from ...text.tokenizer import open_tokenizer
+from ...voice import Encode
+from ..conditions import condition_of, with_prefix
+from ..engine import Run
+from ..jobs import StepwiseJob, TextSink
+from ..settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
 from .rows import check_length, check_rows, distinct
-from .settings import FRAME_SETTINGS, TOKEN_SETTINGS, Settings
 from .speech_jobs import SpeechJobs
 
 
 class Intake:
     """The prompts of every family that the stepwise loop runs."""
 
-    def __init__(self, bundle: Bundle, prompt: Prompt, variants: Variants) -> None:
+    def __init__(self, bundle: Bundle, prompt: Prompt, variants: Variants, slots: int = 2) -> None:
         plan = bundle.manifest.plan
         self._plan = plan
         self._variants = variants
+        self._guidance = plan.defaults.get("guidance") if min(slots, max(variants.batches)) > 1 else None
         path = None if prompt.tokenizer_file is None else bundle.file(prompt.tokenizer_file)
         self.tokenizer = open_tokenizer(prompt, path, plan.decoder.text_ids)
         self._builder: SpeechPrompts | ChatPrompts
@@ -86,7 +87,7 @@ class Intake:
 
     def jobs(self, prompt: object, given: Mapping[str, object], encode: Encode) -> list[StepwiseJob]:
         """One job for each of the `n` candidates."""
-        settings = self._settings(given)
+        settings = self._settings(given, for_text=isinstance(prompt, str))
         if not isinstance(prompt, str):
             job = self._rows_job(prompt, settings, given)
         elif isinstance(self._builder, ChatPrompts):
@@ -110,8 +111,7 @@ class Intake:
 
     def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, object]) -> StepwiseJob:
         decoder = settings.decoder
-        by_speaker = decoder.conditioning and decoder.conditioning.by_speaker
-        for_text = self._builder.settings if by_speaker else (*self._builder.settings, "speaker")
+        for_text = self._builder.settings if decoder.conditioned_by_speaker else (*self._builder.settings, "speaker")
         unused = [name for name in for_text if given.get(name) is not None]
         if unused:
             raise Error(f"{unused[0]} applies to a text prompt, and this prompt is already rows. Leave it out.")
@@ -122,11 +122,13 @@ class Intake:
                 raise Error("Guiding prompt rows needs `neutral`, a second tensor of prompt rows.")
             branches.append(check_rows(decoder, neutral))
         condition = None
-        if isinstance(settings.values, FrameValues) and isinstance(self._builder, SpeechPrompts):
-            speaker = settings.values.speaker and self._builder.find_speaker(settings.values.speaker)
-            condition = condition_of(decoder, settings.values.conditioning, speaker)
+        if isinstance(settings.values, FrameValues):
+            condition = condition_of(decoder, settings.values.conditioning, settings.values.speaker)
         branches = [with_prefix(decoder, rows, condition) for rows in branches]
         return StepwiseJob(settings=settings, prompts=[distinct(branches)], condition=condition)
 
-    def _settings(self, given: Mapping[str, object]) -> Settings:
+    def _settings(self, given: Mapping[str, object], *, for_text: bool = True) -> Settings:
+        """A text is guided as the plan's default says, if the model has the two rows that it takes."""
+        if for_text and self._guidance is not None and given.get("guidance") is None:
+            given = {**given, "guidance": self._guidance}
         return Settings.check(self._plan, given, (*self._valid, *self._builder.settings), self._variants)
