@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 
 from msgspec import structs
+from torch import nn
 
 from ..artifacts.decoder import Conditioning
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import Call, Dimension, Plan, TensorSpec
 from .draft import COUNT, SLOTS, Draft, floats, ids
+from .modules.roles import conditioner
 from .programs.conditioning import Condition
 
 MOST_SIZE = 4096  # of a vector
@@ -15,20 +17,22 @@ _SEQUENCES = {"sequences": Dimension(typical=2, most=4096)}
 
 
 def with_conditioning(
-    draft: Draft, plan: Plan, call: Call, *, size: int = 0, speakers: Sequence[str] = (), of_voice: bool = False
+    draft: Draft, plan: Plan, call: Call | nn.Module, *, size: int = 0, speakers: Sequence[str] = (), of_voice: bool = False
 ) -> Plan:
     """A speech model's plan, whose requests take a vector of `size` numbers, one of `speakers`, or both.
 
-    `call` runs once a request. It takes `conditioning` float32 [1, size] and `speaker` int64 [1], an index into
-    `speakers`. It gives `added` [1, width], which is added to every row of the backbone, and `prefix` [rows, width],
-    which goes before the prompt. It may leave out one of each pair. If the vector is `of_voice`, it is a voice's
-    embedding, and a request that has none is not conditioned.
+    `call`, or a module in its place, runs once a request. It takes `conditioning` float32 [1, size] and `speaker` int64
+    [1], an index into `speakers`. It gives `added` [1, width], which is added to every row of the backbone, and
+    `prefix` [rows, width], which goes before the prompt. It may leave out one of each pair. If the vector is
+    `of_voice`, it is a voice's embedding, and a request that has none is not conditioned.
     """
     decoder = plan.decoder
     if decoder.frames is None or decoder.masked or not decoder.backbone or decoder.conditioning:
         raise Error("Conditioning needs a whole speech model that draws frame after frame, and has none yet.")
     check_count("The size of the conditioning vector", size, 0, MOST_SIZE)
     _check_speakers(speakers)
+    if not isinstance(call, Call):
+        call = conditioner(draft, call, size, speakers)
     program = draft.programs[call.program]
     taken = {name: spec for name, spec in program.inputs.items() if name not in call.weights}
     wanted = ({"conditioning": floats(1, size)} if size else {}) | ({"speaker": ids(1)} if speakers else {})

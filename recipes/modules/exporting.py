@@ -1,5 +1,6 @@
 """A module traced with torch.export, and read into values. All that depends on no input is computed here, once."""
 
+import inspect
 import io
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stderr
@@ -9,9 +10,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.traceback import preserve_node_meta
 
 from ..programs.traced import PYTHON, pure_operator
-from .lines import ModuleFaultError, cause_of, line_in_trace, line_of, raised_at
+from .lines import ModuleFaultError, NotingLines, cause_of, line_of, raised_at, traced_at
 from .values import Value, mapped
 
 Tensors = Mapping[str, Tensor]
@@ -41,7 +43,8 @@ class _Called(nn.Module):
         self._names = names
 
     def forward(self, inputs: list[Tensor]) -> dict[str, Tensor]:
-        return self._forward(self.module, dict(zip(self._names, inputs, strict=True)))
+        with preserve_node_meta(), NotingLines(inspect.currentframe()):
+            return self._forward(self.module, dict(zip(self._names, inputs, strict=True)))
 
 
 def export(module: nn.Module, forward: Forward, inputs: Tensors, most_rows: int | None) -> Exported:
@@ -55,7 +58,7 @@ def export(module: nn.Module, forward: Forward, inputs: Tensors, most_rows: int 
     for spec, node in zip(signature.output_specs, results, strict=True):
         if spec.kind != OutputKind.USER_OUTPUT:
             name = str(spec.target).removeprefix("module.")
-            raise ModuleFaultError(f"it changes {name}, and a module may keep nothing between calls.", _line(node))
+            raise ModuleFaultError(f"it changes {name}, and a module may keep nothing between calls.", traced_at(node))
 
     stored = {**program.state_dict, **program.constants}
     known: dict[fx.Node, Any] = {}
@@ -124,9 +127,9 @@ def _convert(node: fx.Node, known: Mapping[fx.Node, Any]) -> Any:
     if node.op != "call_function" or (function is None and op != ATTENTION):
         what = op if node.op == "call_function" else "an operator that takes a function, such as torch.cond"
         cause = f"it calls {what}, which the compilers would need your code for. Use torch's own operators."
-        raise ModuleFaultError(cause, _line(node))
+        raise ModuleFaultError(cause, traced_at(node))
     if node.meta.get("unbacked_bindings"):
-        raise ModuleFaultError(_ON_VALUES, _line(node))
+        raise ModuleFaultError(_ON_VALUES, traced_at(node))
 
     def look_up(argument: object) -> Any:
         return known[argument] if isinstance(argument, fx.Node) else argument
@@ -153,14 +156,10 @@ def _with_defaults(node: fx.Node) -> list[Any]:
 def _value(node: fx.Node, op: str, args: list[Any], kwargs: dict[str, Any]) -> Value:
     traced = node.meta.get("val")
     if not isinstance(traced, Tensor):
-        return Value(op, args, kwargs, line=_line(node))
+        return Value(op, args, kwargs, line=traced_at(node))
     shape = tuple(size if isinstance(size, int) else str(size) for size in traced.shape)
-    return Value(op, args, kwargs, shape, traced.dtype, _line(node))
+    return Value(op, args, kwargs, shape, traced.dtype, traced_at(node))
 
 
 def _name(target: object) -> str:
     return next((name for name, function in PYTHON.items() if function is target), str(target))
-
-
-def _line(node: fx.Node) -> str:
-    return line_in_trace(node.meta.get("stack_trace") or "")

@@ -1,27 +1,28 @@
 """Where in a user's own code something happened, for messages."""
 
+import inspect
 import linecache
-import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
+from types import FrameType
 
 import torch
+from torch import fx
+from torch.fx.traceback import annotate
+from torch.overrides import TorchFunctionMode
 
 _PACKAGE = Path(__file__).parents[2]
-_OURS = (Path(torch.__file__).parent, *(_PACKAGE / name for name in ("aot", "artifacts", "cli", "kernels", "recipes")))
-_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+_OURS = (f"{Path(torch.__file__).parent}/", *(f"{_PACKAGE / name}/" for name in ("artifacts", "kernels", "recipes")))
+_LIBRARIES = tuple(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib"))
 
 
 def line_of(frames: Iterable[tuple[str, int | None]]) -> str:
     """The innermost of these files and line numbers that is the user's, or else another library's, with its code."""
-    theirs = [
-        (file, number or 0)
-        for file, number in frames
-        if not file.startswith("<") and not any(map(Path(file).is_relative_to, _OURS))
-    ]
-    own = [(file, number) for file, number in theirs if not any(map(Path(file).is_relative_to, _LIBRARIES))]
+    theirs = [(file, number or 0) for file, number in frames if not file.startswith(("<", *_OURS))]
+    own = [(file, number) for file, number in theirs if not file.startswith(_LIBRARIES)]
     if not theirs:
         return ""
     # Their call into a library, and then the place there.
@@ -29,9 +30,27 @@ def line_of(frames: Iterable[tuple[str, int | None]]) -> str:
     return ", then ".join(f"{file}:{number} (`{linecache.getline(file, number).strip()}`)" for file, number in places)
 
 
-def line_in_trace(stack_trace: str) -> str:
-    """Of a traceback as text, which is how a traced node records its origin."""
-    return line_of((file, int(number)) for file, number in re.findall(r'File "(.*)", line (\d+)', stack_trace))
+class NotingLines(TorchFunctionMode):
+    """Gives each traced node its frames within `caller`. torch's own record has only those named `forward`."""
+
+    def __init__(self, caller: FrameType | None) -> None:
+        super().__init__()
+        self._caller = caller
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        stack = takewhile(lambda entry: entry[0] is not self._caller, traceback.walk_stack(inspect.currentframe()))
+        with annotate({"frames": [(frame.f_code.co_filename, number) for frame, number in stack][::-1]}):
+            return func(*args, **(kwargs or {}))
+
+
+def traced_at(node: fx.Node) -> str:
+    return line_of(node.meta.get("custom", {}).get("frames", ()))
 
 
 def raised_at(error: BaseException) -> str:

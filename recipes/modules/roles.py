@@ -112,7 +112,7 @@ def head(
     return stored.graph, {**stored.add_to(draft, scope, quantised=quantised), **feedback}
 
 
-def conditioner(draft: Draft, module: nn.Module, *, size: int = 0, speakers: Sequence[str] = ()) -> Call:
+def conditioner(draft: Draft, module: nn.Module, size: int, speakers: Sequence[str]) -> Call:
     """The call that turns a request's speaker and vector into what is added to the rows, or put before them.
 
     `forward` takes `speaker` int64 [1] if there are `speakers`, and `conditioning` [1, size] if there is a size. It

@@ -1,0 +1,196 @@
+"""Whole models with a user's modules in them, among them the examples of docs/own-modules.md."""
+
+import io
+import json
+import runpy
+import shutil
+import sys
+
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file, save_file
+from support import CODEC, DOCS, GREEDY, LOCAL, assert_within
+from support.hybrid_models import eager
+from support.server import serving
+from support.text_models import QUESTIONS, Reference, write_checkpoint
+from torch import nn
+
+import framekiln
+from framekiln.kernels.ops import DEFINITIONS
+from framekiln.recipes import families
+from framekiln.recipes.draft import Options
+from framekiln.recipes.programs import example_inputs, function
+from framekiln.recipes.released import CONFIGS
+from framekiln.runtime.stepwise.step import Step
+
+EXAMPLES = DOCS / "examples"
+SPEAKERS = ["Amber", "Basil", "Clove"]
+CODEBOOKS = 6  # all that the codec's fixture has
+FRAMES = 8
+LOCAL_DATA = load_file(LOCAL / "cases.safetensors")
+TEXT = json.loads((LOCAL / "cases.json").read_text(encoding="utf-8"))["prompts"][0]["fields"]["text"]
+ROWS = LOCAL_DATA["prompt.plain"][:, : 1 + CODEBOOKS]
+REQUESTS = (("Clove", [0.0, 1.0, 0.3]), ("Amber", [2.0, -1.0, 0.8]))
+
+
+@pytest.fixture(autouse=True)
+def import_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+def write_fine_tune(folder, seed=0):
+    """Local's fixture, with seeded values for the tensors that the fine-tune adds. Returns the PyTorch model."""
+    source = LOCAL / "checkpoint"
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("model*"))
+    config = json.loads((source / "config.json").read_text())
+    config |= {"n_vq": CODEBOOKS, "speakers": SPEAKERS, "style_size": 3}
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(seed)
+    model = runpy.run_path(str(EXAMPLES / "speakers" / "modeling.py"))["FineTune"](config).eval()
+    released = {name: tensor for file in source.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    added = model.load_state_dict(released, strict=False).missing_keys
+    assert all(name.startswith("conditioner.") or name.endswith("_scale") for name in added)
+    for name in added:
+        if name.endswith("_scale"):
+            nn.init.uniform_(model.get_parameter(name), 0.2, 1.2)
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return model
+
+
+def assert_greedy_codes_in_one_batch(model, theirs, monkeypatch):
+    batches = []
+    seat = Step.seat
+
+    def noted(step, requests):
+        batches.append(list(requests))
+        seat(step, batches[-1])
+
+    monkeypatch.setattr(Step, "seat", noted)
+    items = [{"prompt": TEXT, "speaker": name, "conditioning": style} for name, style in REQUESTS]
+    found = [output.codes.tolist() for output in model.generate_many(items, max_frames=FRAMES, **GREEDY)]
+    assert found == [theirs.greedy(ROWS, name, torch.tensor(style), FRAMES).tolist() for name, style in REQUESTS]
+    assert found[0] != found[1]
+    assert len(found[0]) == FRAMES
+    assert len(batches[0]) == 2
+
+
+def test_the_guide_on_the_eager_programs(tmp_path, monkeypatch):
+    theirs = write_fine_tune(tmp_path / "fine-tune")
+    model = eager(tmp_path / "fine-tune", tmp_path, codec="none", recipe=str(EXAMPLES / "speakers" / "recipe.py"))
+    assert_greedy_codes_in_one_batch(model, theirs, monkeypatch)
+
+
+@pytest.mark.compiles
+def test_the_guide_from_pytorch_to_a_served_bundle(tmp_path, run, device, monkeypatch):
+    theirs = write_fine_tune(tmp_path / "fine-tune")
+    recipe = shutil.copytree(EXAMPLES / "speakers", tmp_path / "code") / "recipe.py"
+    bundle = tmp_path / "bundle"
+    options = ("--codec", CODEC / "checkpoint-v1-layout", "--dtype", "float32", "--batch", 3, "--context", 512)
+    run("build", tmp_path / "fine-tune", "--recipe", recipe, "-o", bundle, "--device", device, *options)
+    run("verify", bundle, "--against", tmp_path / "fine-tune", "--recipe", recipe)
+    later = write_fine_tune(tmp_path / "later", seed=1)
+    run("rebind", bundle, tmp_path / "later", "--recipe", recipe, "-o", tmp_path / "rebound")
+
+    shutil.rmtree(recipe.parent)
+    for name in ("recipe", "modeling"):
+        del sys.modules[name]
+    run("verify", bundle)
+    assert json.loads(run("build", bundle, "-o", tmp_path / "wider", "--batch", 4, "--dry-run", "--json").out)
+    assert_greedy_codes_in_one_batch(framekiln.load(tmp_path / "rebound"), later, monkeypatch)
+    model = framekiln.load(bundle)
+    assert_greedy_codes_in_one_batch(model, theirs, monkeypatch)
+
+    name, style = REQUESTS[0]
+    settings = GREEDY | {"speaker": name, "conditioning": style, "max_frames": FRAMES}
+    with serving(model) as server:
+        status, sound = server.ask({"input": TEXT, "response_format": "wav", **settings})
+    assert status == 200
+    wanted = model.decode(theirs.greedy(ROWS, name, torch.tensor(style), FRAMES)).waveform[0].clamp(-1, 1)
+    assert_within(torch.from_numpy(soundfile.read(io.BytesIO(sound), dtype="float32")[0]), wanted, 1e-3)
+
+
+def test_the_guide_quotes_its_files():
+    guide = (DOCS / "own-modules.md").read_text(encoding="utf-8")
+    assert (EXAMPLES / "speakers" / "recipe.py").read_text() in guide
+    for file, name in (("speakers/modeling.py", "LocalBlock"), ("local_fused.py", "FusedBlock"), ("olmo2.py", "Block")):
+        (definition,) = (part for part in (EXAMPLES / file).read_text().split("\n\n\n") if f"class {name}(" in part)
+        assert definition in guide
+
+
+@pytest.mark.parametrize("example", ["local_plain.py", "local_fused.py"])
+def test_locals_own_block_as_a_module_gives_upstreams_codes(example, tmp_path):
+    model = eager(LOCAL / "checkpoint", tmp_path, codec="none", recipe=str(EXAMPLES / example))
+    assert model.manifest.plan.programs["local.step"].kind == "TracedBlock"
+    codes = model.generate(LOCAL_DATA["prompt.plain"], max_frames=16, **GREEDY).codes
+    assert torch.equal(codes, LOCAL_DATA["greedy.plain"])
+
+
+def kernels_of_a_local_step(folder, recipe):
+    """The calls of our operators at a batch of one, with a tensor's shape and dtype in its place."""
+    options = Options(dtype="bfloat16", only_frame=True, recipe=recipe and str(EXAMPLES / recipe))
+    plan = families.prepare(str(folder), options, random_weights=True, outline=True).plan
+    calls = []
+
+    def described(argument):
+        if isinstance(argument, tuple):
+            return [described(item) for item in argument]
+        return (argument.shape, argument.dtype) if isinstance(argument, torch.Tensor) else argument
+
+    def product(operands):
+        calls.append(described(operands if operands.norm_weight is not None else operands._replace(eps=0.0)))
+        return DEFINITIONS.matvec(operands)
+
+    def attention(*arguments, span):
+        calls.append(described(arguments))
+        return DEFINITIONS.attend_one(*arguments, span=span)
+
+    program = plan.programs["local.step"]
+    ops = DEFINITIONS._replace(matvec=product, attend_one=attention)
+    function(program, ops)(example_inputs(program, 1, torch.device("meta")))
+    return calls
+
+
+def test_locals_block_as_a_module_calls_the_built_in_blocks_kernels(tmp_path):
+    released = CONFIGS["OpenMOSS-Team/MOSS-TTS-Local-Transformer"]
+    (tmp_path / "config.json").write_text(json.dumps(released | {"n_vq": 1, "local_num_layers": 1}))
+    built_in = kernels_of_a_local_step(tmp_path, None)
+    plain = kernels_of_a_local_step(tmp_path, "local_plain.py")
+    assert len(built_in) == 5
+    assert kernels_of_a_local_step(tmp_path, "local_fused.py") == built_in
+    assert plain[:1] + plain[2:] == built_in[:1] + built_in[2:]  # its attention has the q and k norms before it
+
+
+def test_a_layer_of_transformers_as_the_block(tmp_path):
+    checkpoint = write_checkpoint(tmp_path / "olmo2", "olmo2", pad_token_id=None)
+    model = eager(checkpoint, tmp_path, prefill_chunk=16, recipe=str(EXAMPLES / "olmo2.py"))
+    reference = Reference(checkpoint)
+    wanted = [reference.greedy(reference.prompt(question), 16).tolist() for question in QUESTIONS[:2]]
+    outputs = model.generate_many(list(QUESTIONS[:2]), max_tokens=16, stop_ids=[])
+    assert [output.tokens.tolist() for output in outputs] == wanted
+
+
+class Column(nn.Module):
+    def forward(self, rows):
+        return rows[..., 0]
+
+
+def test_modules_as_the_embedding_and_the_head(text_checkpoint, tmp_path, monkeypatch):
+    reference = Reference(text_checkpoint)
+    theirs = reference.model
+    torch.manual_seed(0)
+    theirs.model.embed_tokens = nn.Sequential(nn.Embedding(270, 8), nn.Linear(8, 48), nn.Mish())
+    theirs.lm_head = nn.Sequential(nn.Linear(48, 20), nn.ELU(), nn.Linear(20, 270))
+    built_in = families.RECIPES["qwen3"]
+
+    def recipe(checkpoint, draft):
+        draft.replace("embed", nn.Sequential(Column(), theirs.model.embed_tokens))
+        draft.replace("token.head", theirs.lm_head)
+        return built_in(checkpoint, draft)
+
+    monkeypatch.setitem(families.RECIPES, "qwen3", recipe)
+    wanted = reference.greedy(reference.prompt(QUESTIONS[0]), 16).tolist()
+    assert eager(text_checkpoint, tmp_path).generate(QUESTIONS[0], max_tokens=16, stop_ids=[]).tokens.tolist() == wanted
+    assert len(set(wanted)) > 1
+    prepared = families.prepare(str(text_checkpoint), Options())
+    assert prepared.weights.keys() == prepared.plan.weights_of(prepared.plan.routines)
