@@ -28,7 +28,8 @@ def load(module: Module, checkpoint: Checkpoint, prefix: str = "") -> Module:
         stored = [name for name in names if checkpoint.has(name)]
         if not stored and not own.is_floating_point():
             continue
-        first, *copies = (checkpoint.take(name, *own.shape) for name in stored or names[:1])
+        take = checkpoint.take if own.is_floating_point() else checkpoint.take_integers
+        first, *copies = (take(name, *own.shape) for name in stored or names[:1])
         if not all(first.is_meta or torch.equal(first, copy) for copy in copies):
             raise Error(
                 f"{type(module).__name__} ties {' to '.join(stored)}, and they differ in {checkpoint.name}. Untie them."
