@@ -17,7 +17,13 @@ _SEQUENCES = {"sequences": Dimension(typical=2, most=4096)}
 
 
 def with_conditioning(
-    draft: Draft, plan: Plan, call: Call | nn.Module, *, size: int = 0, speakers: Sequence[str] = (), of_voice: bool = False
+    draft: Draft,
+    plan: Plan,
+    call: Call | nn.Module,
+    *,
+    size: int = 0,
+    speakers: Sequence[str] = (),
+    of_voice: bool = False,
 ) -> Plan:
     """A speech model's plan, whose requests take a vector of `size` numbers, one of `speakers`, or both.
 

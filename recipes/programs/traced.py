@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...artifacts.errors import Error
-from ...artifacts.manifest import StateKind
+from ...artifacts.manifest import Program, StateKind
 from ...kernels.ops import Ops
 from .base import Definition, Tensors, apply
 from .transformer import StepBlock
@@ -161,6 +161,10 @@ class TracedHead(Traced):
 
     def resident(self, t: Tensors, matrix: str) -> int | None:
         return 0 if self.tables else None
+
+
+def is_traced(program: Program) -> bool:
+    return program.kind in (Traced.__name__, TracedBlock.__name__, TracedHead.__name__)
 
 
 def _as_rows(x: Tensor) -> Tensor:
