@@ -1,7 +1,7 @@
 """What a kernel's tiles must know of a GPU, and that for each architecture that can be built for without one."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -45,7 +45,7 @@ ARCHITECTURES = {
 
 
 def gpu_at(device: torch.device) -> Gpu:
-    found = torch.cuda.get_device_properties(device)
+    found: Any = torch.cuda.get_device_properties(device)
     return Gpu(
         (found.major, found.minor),
         found.multi_processor_count,

@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from ..gpus import Gpu, tiled_for
+
 
 @triton.jit
 def _turn_kernel(
@@ -118,8 +120,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(dtype: torch.dtype, size: int) -> Tiling:
-    return Tiling(32, 32, 4, 1) if dtype == torch.float32 or size > 128 else Tiling(64, 64, 4, 3)
+def tiling(gpu: Gpu, dtype: torch.dtype, size: int) -> Tiling:
+    if dtype == torch.float32 or size > 128 or not gpu.has_tensor_cores:
+        return Tiling(32, 32, 4, 1)
+    return Tiling(64, 64, 4, 3)
 
 
 @triton_op("framekiln::attend_packed", mutates_args=())
@@ -136,7 +140,7 @@ def attend_packed(
     rows = qkv.shape[0]
     size = q_norm.shape[0]
     heads = qkv.shape[1] // size - 2 * groups
-    tile = tiling(qkv.dtype, size)
+    tile = tiling(tiled_for(qkv.device), qkv.dtype, size)
     turned = qkv.new_empty((rows, (heads + groups) * size))
     out = qkv.new_empty((rows, heads * size))
     wrap_triton(_turn_kernel)[(rows,)](

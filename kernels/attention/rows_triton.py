@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from ..gpus import Gpu, tiled_for
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
 from .causal_triton import attend_one, head_factors
 
@@ -192,8 +193,10 @@ def _rows_attend_kernel(
         tl.store(out_ptr + offsets, (mixed / mass).to(out_ptr.dtype.element_ty), mask=inside)
 
 
-def tiling(dtype: torch.dtype, size: int, *, step: bool) -> tuple[int, int]:
+def tiling(gpu: Gpu, dtype: torch.dtype, size: int, *, step: bool) -> tuple[int, int]:
     """Queries and cache entries a tile. The entries of keys and values take 32 KB at most."""
+    if not gpu.has_tensor_cores:  # a tile's multiply-adds are unrolled, in float32
+        return 16, 16
     entries = max(16, min(64, 2**14 // (size * dtype.itemsize)))
     return 16 if step or dtype == torch.float32 else 64, entries
 
@@ -218,7 +221,7 @@ def _attend_rows(
     heads = qkv.shape[1] // size - 2 * groups
     rows = count // sequences
     block_d = max(16, triton.next_power_of_2(size))
-    block_q, block_t = tiling(keys.dtype, block_d, step=step)
+    block_q, block_t = tiling(tiled_for(qkv.device), keys.dtype, block_d, step=step)
     queries = keys.new_empty((count, heads * size))
     out = torch.empty_like(queries, dtype=torch.float32 if step else keys.dtype)
     # An absent tensor's place is taken by one that the kernels then never read.

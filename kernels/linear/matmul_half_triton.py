@@ -6,7 +6,7 @@ result, which only the next product reads, stays rounded.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
+from ..gpus import tiled_for
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
 from .custom_op import product_op
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms, prefetch
 from .matvec_batch_triton import rounded_input
 from .operands import Operands
 
-_CORES = tl.constexpr(132)  # an H100's multiprocessors
 _AHEAD = 5 * 2**20  # bytes of a weight that is fetched whole before the previous kernel ends
 _LARGE = 2**23  # elements of a weight
 
@@ -104,9 +104,11 @@ def _half_tiles(
 
 
 @triton.jit
-def _half_cost(count: tl.tensor, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tensor:
+def _half_cost(
+    count: tl.tensor, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, CORES: tl.constexpr
+) -> tl.tensor:
     """What the busiest multiprocessor loads for each column of K, which is what its time goes on."""
-    return tl.cdiv(tl.cdiv(count, BLOCK_M) * ((WIDTH + BLOCK_N - 1) // BLOCK_N), _CORES) * (BLOCK_M + BLOCK_N)
+    return tl.cdiv(tl.cdiv(count, BLOCK_M) * ((WIDTH + BLOCK_N - 1) // BLOCK_N), CORES) * (BLOCK_M + BLOCK_N)
 
 
 @overlapping
@@ -128,25 +130,28 @@ def _half_kernel(
     OVERLAP: tl.constexpr,
     LINES: tl.constexpr,
     MEMORY: tl.constexpr,
+    CORES: tl.constexpr,
     SMALL_M: tl.constexpr,
+    SMALL_K: tl.constexpr,
     MIDDLE_N: tl.constexpr,
     MIDDLE_K: tl.constexpr,
     LARGE_M: tl.constexpr,
+    LARGE_K: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = 2 * N if ACTIVATION == SWIGLU else N
     if OVERLAP and LINES > 0:
         for first in range(tl.program_id(0) * 8, WIDTH, tl.num_programs(0) * 8):
             prefetch(weight_ptr, tl.minimum(first + tl.arange(0, 8), WIDTH - 1), 0, K, LINES)
     count = tl.cast(m, tl.int32)
-    small = _half_cost(count, WIDTH, SMALL_M, 64)
-    middle = _half_cost(count, WIDTH, 64, MIDDLE_N)
-    large = _half_cost(count, WIDTH, LARGE_M, 128)
+    small = _half_cost(count, WIDTH, SMALL_M, 64, CORES)
+    middle = _half_cost(count, WIDTH, 64, MIDDLE_N, CORES)
+    large = _half_cost(count, WIDTH, LARGE_M, 128, CORES)
     wait_for_previous(OVERLAP)
     # fmt: off
     if small < tl.minimum(middle, large):
         _half_tiles(
             x_ptr, weight_ptr, bias_ptr, scale_ptr, residual_ptr, out_ptr, count, N, K, BIAS, SCALE, RESIDUAL,
-            ACTIVATION, SMALL_M, 64, 128, MEMORY,
+            ACTIVATION, SMALL_M, 64, SMALL_K, MEMORY,
         )
     elif middle <= large:
         _half_tiles(
@@ -156,7 +161,7 @@ def _half_kernel(
     else:
         _half_tiles(
             x_ptr, weight_ptr, bias_ptr, scale_ptr, residual_ptr, out_ptr, count, N, K, BIAS, SCALE, RESIDUAL,
-            ACTIVATION, LARGE_M, 128, 64, MEMORY,
+            ACTIVATION, LARGE_M, 128, LARGE_K, MEMORY,
         )
     # fmt: on
 
@@ -171,15 +176,19 @@ class Tiling(NamedTuple):
     middle_outputs: int
     middle_depth: int
     large_rows: int
+    small_depth: int = 128
+    large_depth: int = 64
 
 
 def tiling(elements: int, device: torch.device) -> Tiling:
     """Among the best of a sweep on an H100. Small programs start sooner, and leave room for other kernels."""
-    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    memory = 2**18 if properties is None else properties.shared_memory_per_block_optin
-    if elements > _LARGE and memory >= 192 * 2**10:
-        return Tiling(132, 8, 192 * 2**10, 64, 128, 128, 128)
-    return Tiling(264, 4, min(memory, 96 * 2**10), 16, 64, 64, 64)
+    gpu = tiled_for(device)
+    cores = gpu.multiprocessors
+    if not gpu.has_tensor_cores:  # a tile's multiply-adds are unrolled, so it is shallow
+        return Tiling(2 * cores, 8, 12 * 2**10, 16, 64, 16, 64, small_depth=32, large_depth=16)
+    if elements > _LARGE and gpu.shared_memory >= 192 * 2**10:
+        return Tiling(cores, 8, 192 * 2**10, 64, 128, 128, 128)
+    return Tiling(2 * cores, 4, min(gpu.shared_memory, 96 * 2**10), 16, 64, 64, 64)
 
 
 def _launch(operands: Operands) -> Tensor:
@@ -206,10 +215,13 @@ def _launch(operands: Operands) -> Tensor:
         OVERLAP=overlaps(x),
         LINES=triton.next_power_of_2(triton.cdiv(size, 128)) if ahead else 0,
         MEMORY=tile.memory,
+        CORES=tiled_for(x.device).multiprocessors,
         SMALL_M=tile.small_rows,
+        SMALL_K=tile.small_depth,
         MIDDLE_N=tile.middle_outputs,
         MIDDLE_K=tile.middle_depth,
         LARGE_M=tile.large_rows,
+        LARGE_K=tile.large_depth,
         num_warps=tile.warps,
     )
     return out

@@ -14,15 +14,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
+from ..gpus import Gpu, tiled_for
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
 from .custom_op import product_op
 from .epilogue_triton import activate, activation_code
 from .operands import Operands
 
-_PROGRAMS = 264  # each takes tile after tile, so that the grid need not follow the sizes
 _SEGMENTS = 8
 _FEW = 2**18  # outputs: too few for their tiles to fill the GPU
-_TILE = {"FEW_M": 32, "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": 64, "num_warps": 4, "num_stages": 2}
 
 
 @triton.jit
@@ -183,6 +182,12 @@ def _segments_kernel(
         _finish(total, bias_ptr + at % n, residual_ptr + at, out_ptr + at, at < m * n, BIAS, RESIDUAL, ACTIVATION)
 
 
+def tiling(gpu: Gpu) -> dict[str, int]:
+    """Without tensor cores a tile's multiply-adds are unrolled, so it is shallow."""
+    depth = 64 if gpu.has_tensor_cores else 16
+    return {"FEW_M": 32, "BLOCK_M": 64, "BLOCK_N": 64, "BLOCK_K": depth, "num_warps": 4, "num_stages": 2}
+
+
 def _launch(operands: Operands) -> Tensor:
     x, (weight, _, _), bias, norm_weight, norm_bias, residual, eps, activation, _ = operands
     assert weight.dtype == torch.float32 and not operands.gated
@@ -198,13 +203,16 @@ def _launch(operands: Operands) -> Tensor:
     wrap_triton(_split_kernel)[(m, _cdiv(k, block))](
         x, gain, shift, high, low, k, EPS=eps, NORM=normed, OVERLAP=overlaps(x), BLOCK_K=block
     )
-    blocks = _cdiv(k, _TILE["BLOCK_K"])
+    gpu = tiled_for(x.device)
+    tile = tiling(gpu)
+    blocks = _cdiv(k, tile["BLOCK_K"])
     parts = x.new_empty((_SEGMENTS, _FEW))
     out = x.new_empty((m, n))
     steps = _cdiv(blocks, _SEGMENTS)
     kind = {"BIAS": bias is not None, "RESIDUAL": residual is not None, "ACTIVATION": activation_code(activation)}
-    wrap_triton(_invariant_kernel)[(_PROGRAMS,)](
-        high, low, weight, *added, parts, out, m, n, k, steps, **kind, OVERLAP=overlaps(x), FEW=_FEW, **_TILE
+    programs = 2 * gpu.multiprocessors  # each takes tile after tile, so that the grid need not follow the sizes
+    wrap_triton(_invariant_kernel)[(programs,)](
+        high, low, weight, *added, parts, out, m, n, k, steps, **kind, OVERLAP=overlaps(x), FEW=_FEW, **tile
     )
     add_segments(parts, added[0], added[1], out, _cdiv(blocks, steps), kind)
     return out

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import triton_op, wrap_triton
 
+from ..gpus import Gpu, tiled_for
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms
 from .matvec import normalised
 from .operands import Operands
@@ -82,9 +83,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(dtype: torch.dtype, n: int) -> Tiling:
+def tiling(gpu: Gpu, dtype: torch.dtype, n: int) -> Tiling:
     """One tile serves every count of rows. Few outputs want small ones, or one request would leave most cores idle."""
-    if dtype == torch.float32:
+    if dtype == torch.float32 or not gpu.has_tensor_cores:
         return Tiling(64, 64, 16, 4, 3)
     return Tiling(128, 128, 64, 8, 3) if n > 2048 else Tiling(128, 64, 64, 4, 4)
 
@@ -100,7 +101,7 @@ def _many_rows(
     rounded: bool,
 ) -> Tensor:
     rows, k = x.shape
-    tile = tiling(x.dtype, weight.shape[0])
+    tile = tiling(tiled_for(x.device), x.dtype, weight.shape[0])
     n = weight.shape[0] // 2 if activation == "swiglu" else weight.shape[0]
     out = x.new_empty((rows, n), dtype=x.dtype if rounded else torch.float32)
     wrap_triton(_rows_kernel)[(triton.cdiv(weight.shape[0], tile.columns), (rows + tile.rows - 1) // tile.rows)](

@@ -12,12 +12,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.library import wrap_triton
 
+from ..gpus import Gpu, tiled_for
 from ..overlap_triton import overlapping, overlaps, wait_for_previous
 from .epilogue_triton import SWIGLU, activate, activation_code, affine, output_terms, prefetch
 from .matmul_invariant_triton import add_segments
 from .operands import Operands
 
 _BARE = {"BIAS": False, "RESIDUAL": False, "ACTIVATION": activation_code("none")}
+_CORES_A_SPLIT = 44  # a product that is split has about so many tiles, each of which fills a multiprocessor
 
 
 @overlapping
@@ -131,7 +133,20 @@ class Tiling(NamedTuple):
     splits: int = 1  # of K, whose sums a second kernel adds up; never with SwiGLU
 
 
-def tiling(batch: int, n: int, k: int, *, gated: bool = False) -> Tiling:
+def tiling(gpu: Gpu, batch: int, n: int, k: int, *, gated: bool, input_size: int) -> Tiling:
+    """An H100's tile, with as deep a pipeline as this GPU's shared memory holds. `input_size` is bytes an element."""
+    tile = _swept(batch, n, k, gated=gated) if gpu.has_tensor_cores else Tiling(32, 32, 4, 2, 0, 32)
+    sequences = min(tile.sequences, max(16, triton.next_power_of_2(batch)))
+    weight_rows = 2 * tile.rows if gated else tile.rows
+    stage = tile.columns * (2 * weight_rows + input_size * sequences)
+    return tile._replace(
+        sequences=sequences,
+        stages=min(tile.stages, gpu.shared_memory // stage),
+        splits=min(tile.splits, max(1, round(gpu.multiprocessors / _CORES_A_SPLIT))),
+    )
+
+
+def _swept(batch: int, n: int, k: int, *, gated: bool) -> Tiling:
     """Among the best of a sweep on an H100.
 
     Many outputs want small programs, all resident at once. Few outputs want deep pipelines, or for many rows a split:
@@ -182,8 +197,8 @@ def launch(operands: Operands) -> Tensor:
     batch, k = x.shape
     n = operands.width
     half = weight.dtype
-    tile = tiling(batch, n, k, gated=operands.gated)
-    sequences = min(tile.sequences, max(16, triton.next_power_of_2(batch)))
+    tile = tiling(tiled_for(x.device), batch, n, k, gated=operands.gated, input_size=x.element_size())
+    sequences = tile.sequences
     splits = tile.splits
     out = torch.empty((batch, n), dtype=torch.float32 if activation == "none" else half, device=x.device)
     parts = out if splits == 1 else out.new_empty((splits, batch * n), dtype=torch.float32)

@@ -7,11 +7,11 @@ import torch
 from support import assert_within
 
 from framekiln.kernels.attention import causal
+from framekiln.kernels.gpus import ARCHITECTURES
 from framekiln.kernels.linear import matvec
 from framekiln.kernels.linear.operands import Operands, Weight, quantise
 
 pytest.importorskip("triton")
-import triton.language as tl
 
 from framekiln.kernels.attention import rows_triton
 from framekiln.kernels.linear import matmul_half_triton, matmul_invariant_triton, matvec_batch_triton
@@ -27,7 +27,8 @@ def seeded_and_interpreted(monkeypatch):
     if DEVICE == "cpu":  # torch 2.11 refuses to wrap an interpreted kernel
         for module in (matmul_invariant_triton, matmul_half_triton, matvec_batch_triton, rows_triton):
             monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
-        monkeypatch.setattr(matmul_invariant_triton, "_PROGRAMS", 3)
+        for name, gpu in ARCHITECTURES.items():  # so that a few rows take several turns, and reach each size of tile
+            monkeypatch.setitem(ARCHITECTURES, name, gpu._replace(multiprocessors=2))
         monkeypatch.setattr(matmul_invariant_triton, "_FEW", 4096)
 
 
@@ -80,8 +81,6 @@ def test_a_row_is_exact_and_the_same_among_any_number_of_others():
 def test_half_precision_matmul(monkeypatch, n, k, norm, rest, activation, int8, elements):
     tile = matmul_half_triton.tiling(elements, torch.device(DEVICE))
     monkeypatch.setattr(matmul_half_triton, "tiling", lambda *_: tile._replace(programs=3))
-    if DEVICE == "cpu":  # so that these few rows reach each size of tile
-        monkeypatch.setattr(matmul_half_triton, "_CORES", tl.constexpr(2))
     rows = 128
     stored = 2 * n if activation == "swiglu" else n
     values = random(stored, k) / k**0.5
