@@ -61,7 +61,8 @@ def to_network(exported: ExportedProgram, program: Program, ranges: Ranges) -> t
                 return result if result.dtype == wanted else self.ctx.net.add_cast(result, wanted).get_output(0)
             return result
 
-    settings = CompilationSettings(use_explicit_typing=True, assume_dynamic_shape_support=True)
+    # The network is strongly typed: by default up to release 2.12, and always after it.
+    settings = CompilationSettings(assume_dynamic_shape_support=True)
     inputs = []
     for spec in program.inputs.values():
         least, typical, most = ([sizes[n] if isinstance(n, str) else n for n in spec.shape] for sizes in ranges)
