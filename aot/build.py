@@ -138,7 +138,7 @@ def _build(order: Order, report: Progress, jobs: int | None) -> Origins:
         assembly.add_files(prepared)
         with ThreadPoolExecutor(1) as writer:
             written = writer.submit(assembly.add_weights, prepared)
-            origins = obtain(_tasks(prepared.plan, placed), root, report, jobs)
+            origins = _obtain(prepared.plan, placed, root, report, jobs)
         written.result()
         candidates = [build for builds in placed.values() for build in builds]
         unchecked = assembly.bundle(new_manifest(prepared, candidates, random_weights=order.random_weights)).manifest
@@ -168,10 +168,23 @@ def _extend(order: Order, report: Progress, jobs: int | None) -> Origins:
     with new_folder(order.output, check_replaceable) as root:
         assembly = Assembly(root, report)
         assembly.copy(bundle, old.files)
-        origins = obtain(_tasks(old.plan, placed), root, report, jobs)
+        origins = _obtain(old.plan, placed, root, report, jobs)
         builds = kept + _chosen(assembly, old, placed, report)
         manifest = structs.replace(old, format=FORMAT, framekiln=__version__, builds=builds)
         assembly.finish(manifest, _devices(placed, len(kept)), recorded=recorded.values())
+    return origins
+
+
+def _obtain(plan: Plan, placed: Placed, root: Path, report: Progress, jobs: int | None) -> Origins:
+    """Of a place's candidates, any but the first that fails to compile is dropped from `placed`."""
+    origins = obtain(_tasks(plan, {place: builds[:1] for place, builds in placed.items()}), root, report, jobs)
+    for place, builds in placed.items():
+        for other in builds[1:]:
+            try:
+                origins = obtain(tasks_of(plan, other, *place), root, report, jobs) | origins
+            except Error as error:
+                report(f"Passing over {' with '.join(other.backends)}. {error}")
+                builds.remove(other)
     return origins
 
 
@@ -190,6 +203,8 @@ def _chosen(assembly: Assembly, manifest: Manifest, placed: Placed, report: Prog
 def report_reading(prepared: Prepared, report: Progress) -> None:
     if prepared.plugin:
         report(f"Using the recipe {prepared.plugin}")
+    for line in prepared.notes:
+        report(line)
     unused = prepared.plan.unused
     if unused:
         patterns = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in unused)  # one for all numbered layers

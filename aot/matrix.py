@@ -12,6 +12,7 @@ from ..artifacts.errors import Error, check_count
 from ..artifacts.keys import Facts, differences, facts_of
 from ..artifacts.store import Store
 from .backends.compiling import Origins, Progress, Task, obtain
+from .backends.registry import AUTO
 from .build import Built, check_machine, outline, run_build
 from .kiln_file import read_kiln_file
 from .order import Location, Order
@@ -43,7 +44,7 @@ def run_builds(orders: Sequence[Order], report: Progress, jobs: int | None = Non
     if len(orders) > 1:
         store = Store.default()
         outlines = zip(orders, _outlines(orders, report), strict=True)
-        tasks = {task.artifact.key: task for order, own in outlines for task in own if not _of_recipe_file(order, task)}
+        tasks = {task.artifact.key: task for order, own in outlines for task in own if _can_share(order, task)}
         with tempfile.TemporaryDirectory(prefix="framekiln-") as scratch:
             early = obtain([task for key, task in tasks.items() if not store.has(key)], Path(scratch), report, jobs)
     results = []
@@ -54,9 +55,13 @@ def run_builds(orders: Sequence[Order], report: Progress, jobs: int | None = Non
     return results
 
 
-def _of_recipe_file(order: Order, task: Task) -> bool:
-    """Whether a recipe's file may define the program. Its folder is on the import path only during its own build."""
-    return bool(order.options.recipe) and ":" in task.job.program.kind
+def _can_share(order: Order, task: Task) -> bool:
+    """Whether it can compile with all the others, and not only in its own build.
+
+    `auto` passes over a back end that fails, and a recipe's file is on the import path only during its own build.
+    """
+    in_recipe_file = order.options.recipe and ":" in task.job.program.kind
+    return order.backend != AUTO and not in_recipe_file
 
 
 def _outlines(orders: Sequence[Order], report: Progress) -> list[list[Task]]:

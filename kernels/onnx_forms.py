@@ -17,6 +17,8 @@ from .ops import Ops
 from .recurrent.delta import delta
 from .sampling import sampler
 
+_SHORT_CACHE = 256  # entries
+
 
 class DeferredWrites:
     """Leaves a program's state alone, and notes what its caller must write into it. One serves one trace."""
@@ -45,7 +47,7 @@ def portable_ops(writes: DeferredWrites, *, engine: bool = False) -> Ops:
         matmul_rows=_matvec_rounding_bias if engine else matvec,
         matmul_packed=matvec,
         attend=partial(_attend, writes, engine),
-        attend_one=partial(_attend_whole if engine else _attend, writes, engine),
+        attend_one=partial(_attend_in_engine if engine else _attend, writes, engine),
         attend_rows=partial(_attend, writes, engine),
         attend_ring=partial(causal.attend_ring, whole=partial(_attend, writes, engine)),
         attend_packed=attend_packed,
@@ -65,9 +67,10 @@ def _attend(writes: DeferredWrites, engine: bool, *arguments: Any, **reach: Any)
     return causal.attend(*arguments, **reach, forms=forms)
 
 
-def _attend_whole(writes: DeferredWrites, engine: bool, qkv: Tensor, keys: Tensor, *rest: Any, span: int) -> Tensor:
-    """A step that ignores `span`, so that its shapes never change."""
-    return _attend(writes, engine, qkv, keys, *rest, span=keys.shape[2])
+def _attend_in_engine(writes: DeferredWrites, engine: bool, qkv: Tensor, keys: Tensor, *rest: Any, span: int) -> Tensor:
+    """An engine is prepared anew for each shape. So a short cache, such as a frame's, is read whole at every step."""
+    capacity = keys.shape[2]
+    return _attend(writes, engine, qkv, keys, *rest, span=capacity if capacity <= _SHORT_CACHE else span)
 
 
 def _gather(writes: DeferredWrites, cache: Tensor, slots: Tensor, span: int) -> Tensor:

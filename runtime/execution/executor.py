@@ -77,7 +77,8 @@ class Executor:
 
     `read` gives a weight by name, on the device. `runner` gives a program by name, for one of the `variants`.
     `overlapping` names the compiled kernels that a graph may overlap. `wide` names the programs that were compiled with
-    their dimensions for GPUs only.
+    their dimensions for GPUs only. `spans` are the lengths, in rising order, to which a step rounds up how far it
+    reads its KV caches, if its programs want few shapes.
     """
 
     def __init__(
@@ -91,11 +92,13 @@ class Executor:
         *,
         compiled: bool = True,
         wide: Collection[str] = (),
+        spans: Sequence[int] = (),
     ) -> None:
         self.plan = plan
         self.device = device
         self.variants = variants
         self.compiled = compiled
+        self.spans = spans
         self._read = read
         self._runner = runner
         self._overlapping = overlapping

@@ -8,13 +8,16 @@ from torch import Tensor
 
 from ...artifacts.bundle import Bundle
 from ...artifacts.errors import Error, MisfitError
-from ...artifacts.manifest import Build, Pins, form_name
+from ...artifacts.manifest import Build, Pins, Plan, form_name
 from ...artifacts.target import misfit, resolve_device, this_machine, vector_misfit
 from ..first_check import require_checked
 from .backends import BACKENDS
 from .executor import Executor, Runner
+from .graphs import buckets
 from .variants import DEFAULT_BACKEND, Variants, extend_command
 from .weights import WeightReader
+
+_SHORTEST_SPAN = 256
 
 
 def choose_build(bundle: Bundle, device: str | torch.device | None = None) -> tuple[Build, torch.device]:
@@ -114,4 +117,13 @@ def compiled_executor(
 
     ours = (artifact.program for artifact in build.artifacts if artifact.backend == DEFAULT_BACKEND)
     wide = set(ours) if device.type == "cuda" and not narrow else set()
-    return Executor(plan, device, weight, runner, Variants.of(bundle, build, str(device)), build.overlapping, wide=wide)
+    variants = Variants.of(bundle, build, str(device))
+    return Executor(plan, device, weight, runner, variants, build.overlapping, wide=wide, spans=step_spans(plan, build))
+
+
+def step_spans(plan: Plan, build: Build) -> list[int]:
+    """A TensorRT engine reads as much of a cache as its shapes say, so it takes a graph for each doubling of that."""
+    stepping = {call.program for call in plan.routines.get("backbone", ())}
+    if not any(artifact.backend == "tensorrt" and artifact.program in stepping for artifact in build.artifacts):
+        return []
+    return buckets(plan.decoder.context, _SHORTEST_SPAN, 1)

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import onnx
 import pytest
 import torch
 from safetensors.numpy import load_file
@@ -12,11 +13,13 @@ import framekiln
 from framekiln.aot import selection
 from framekiln.aot.backends import tensorrt
 from framekiln.aot.backends.compiling import obtain, plan_build, tasks_of
+from framekiln.aot.backends.onnx_export import to_onnx
 from framekiln.aot.backends.torch_tensorrt import ROUTE, installed
 from framekiln.artifacts.bundle import Bundle
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
 from framekiln.runtime.execution import tensorrt as engines
+from framekiln.runtime.execution.loader import step_spans
 from framekiln.runtime.execution.onnx import OnnxRunner
 
 SHORT = {"seed": 2, "temperature": 3, "min_frames": 9, "max_frames": 9}
@@ -154,6 +157,32 @@ def test_engines_build_for_every_program_that_tensorrt_takes(tmp_path, folder, d
     assert all((tmp_path / task.artifact.file).stat().st_size > 10_000 for task in tasks)
 
 
+@pytest.mark.slow
+def test_an_engines_step_reads_a_long_cache_only_as_far_as_its_span():
+    plan = prepare(str(NANO / "checkpoint"), Options("float16", 1200, "none")).plan
+    steps = [plan.programs[name].narrowed() for name in ("backbone.step", "local.step")]
+    backbone, local = (to_onnx(program, 1, engine=True) for program in steps)
+    assert "span" in [value.name for value in onnx.load_from_string(backbone).graph.input]
+    assert "span" not in [value.name for value in onnx.load_from_string(local).graph.input]
+    assert len(tensorrt.build_engine(backbone, steps[0], 1)) > 10_000
+    cpu = torch.device("cpu")
+    assert step_spans(plan, plan_build(plan, cpu, "tensorrt", [1], [])) == [256, 512, 1024, 1200]
+    assert step_spans(plan, plan_build(plan, cpu, "inductor", [1], [])) == []
+
+
+def test_auto_passes_over_a_back_end_that_does_not_compile(text_checkpoint, text_bundle, tmp_path, monkeypatch):
+    def obtain_but_onnx(tasks, *rest):
+        if any(task.artifact.backend == "onnx" for task in tasks):
+            raise framekiln.Error("Compiling embed failed: TypeError.")
+        return obtain(tasks, *rest)
+
+    lines = []
+    monkeypatch.setattr("framekiln.aot.build.obtain", obtain_but_onnx)
+    bundle = framekiln.build(text_checkpoint, tmp_path / "bundle", backend="auto", device="cpu", progress=lines.append)
+    assert "Passing over onnx. Compiling embed failed: TypeError." in lines
+    assert set(backends_of(bundle).values()) == {"inductor"}
+
+
 def test_a_vocabulary_too_large_to_sort_stays_with_inductor():
     with torch.device("meta"):
         plan = prepare("SmolLM2-135M-Instruct", Options("float16"), random_weights=True, outline=True).plan
@@ -161,11 +190,11 @@ def test_a_vocabulary_too_large_to_sort_stays_with_inductor():
 
 
 def test_an_operator_that_does_not_convert_is_named(cpu_nano):
-    from onnx import parser
-
     text = '<ir_version: 10, opset_import: ["" : 20]> g (float[3, 3] x) => (float y) { y = Det(x) }'
     with pytest.raises(framekiln.Error, match=r"operator Det.*--backend inductor"):
-        tensorrt.build_engine(parser.parse_model(text).SerializeToString(), cpu_nano.manifest.plan.programs["embed"], 1)
+        tensorrt.build_engine(
+            onnx.parser.parse_model(text).SerializeToString(), cpu_nano.manifest.plan.programs["embed"], 1
+        )
 
 
 def test_an_engine_of_another_release_or_with_no_library_is_refused(text_bundle, tmp_path, monkeypatch):
@@ -194,7 +223,7 @@ def test_engines_replay_in_the_graph_keep_their_cache_and_rebind(tmp_path, monke
     if route != "onnx" and not installed():
         pytest.skip("needs Torch-TensorRT")
     monkeypatch.setenv(ROUTE, route)
-    options = {"backend": "tensorrt", "codec": "none", "context": 256, "dtype": dtype, "batch": 2}
+    options = {"backend": "tensorrt", "codec": "none", "context": 600, "dtype": dtype, "batch": 2}
     bundle = framekiln.build(folder / "checkpoint", tmp_path / "bundle", **options)
     (build,) = Bundle.open(bundle).manifest.builds
     assert build.toolchains["tensorrt"]["route"] == route
