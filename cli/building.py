@@ -135,6 +135,7 @@ def rebind(
     weights: Weights = None,
     recipe: Recipe = None,
     device: Device = None,
+    expect: Expect = None,
     as_json: AsJson = False,
 ) -> None:
     """Put a fine-tune's weights under a bundle's compiled programs, and check the result. Needs no compiler."""
@@ -142,7 +143,7 @@ def rebind(
 
     parts: dict[str, Any] = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe}
     started = time.monotonic()
-    rebind_bundle(bundle, model, output, device=device, progress=note, **parts)
+    rebind_bundle(bundle, model, output, device=device, expect=expect, progress=note, **parts)
     _print_result({output: {}}, "Rebound", time.monotonic() - started, as_json)
 
 

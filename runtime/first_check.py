@@ -94,6 +94,7 @@ def _check_apart(bundle: Bundle, build: Build, device: torch.device) -> list[Che
         bundle.file(name, quick=True)  # fetches it from the hub
     question = msgspec.json.encode(Question(str(bundle.root), bundle.manifest, build, str(device)))
     command, environment = module_command("aot.checks.first_load")
+    answer: list[Check] | str
     try:
         done = subprocess.run(command, input=question, capture_output=True, env=environment)
         if done.returncode:
