@@ -18,6 +18,7 @@ from ..artifacts.bundle import WEIGHTS, Bundle, check_replaceable
 from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import FORMAT, Build, Manifest, Pins, Plan, Target
 from ..recipes.families import Prepared, prepare
+from ..recipes.programs.traced import is_traced
 from ..runtime.execution.variants import MOST_STATE
 from ..runtime.pipeline import check_prompts
 from . import machine
@@ -234,6 +235,10 @@ def _check_caches(plan: Plan) -> None:
 def _new_builds(order: Order, prepared: Prepared, report: Progress) -> Placed:
     variants = (order.batches or prepared.batches, order.sampling)
     placed = {place: _candidates(prepared.plan, place, order.backend or DEFAULT, *variants) for place in order.places()}
+    if order.backend in BACKENDS:
+        for name, program in prepared.plan.programs.items():
+            if is_traced(program) and not BACKENDS[order.backend].takes(program):
+                report(f"The {order.backend} back end cannot take the module of {name}, so {DEFAULT} compiles it.")
     _report_memory(prepared.plan, placed, sum(weight.nbytes for weight in prepared.weights.values()), report)
     return placed
 

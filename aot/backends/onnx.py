@@ -1,5 +1,6 @@
 """The ONNX back end: standard files for the CPU, made with no compiler."""
 
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Program
 from ...runtime.execution import onnx as running
-from .onnx_export import exporter, to_onnx
+from .onnx_export import converts, exporter, to_onnx
 
 NAME = "onnx"
 SUFFIX = ".onnx"
@@ -23,7 +24,15 @@ def check(device: torch.device, dtype: str, quantize: str | None) -> None:
 
 
 def takes(program: Program) -> bool:
-    return True
+    return converts(program, _load)
+
+
+def _load(program: Program) -> None:
+    """ONNX Runtime may lack an operator that the exporter has, in some dtype."""
+    with tempfile.TemporaryDirectory(prefix="framekiln-") as folder:
+        path = Path(folder) / f"trial{SUFFIX}"
+        path.write_bytes(to_onnx(program, 1))
+        running.OnnxRunner(path, program, torch.device("cpu"), None)
 
 
 def toolchain(device: torch.device) -> dict[str, str]:

@@ -1,12 +1,18 @@
 """A program as an ONNX model, for ONNX Runtime and for TensorRT's parser."""
 
+import logging
+import warnings
+from collections.abc import Callable
+from functools import cache
 from importlib import metadata
 from typing import Any
 
+import msgspec
 import torch
 
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Program
+from ...recipes.programs.traced import is_traced
 from ...runtime.execution.deferred_writes import OPSET, output_names
 from .functional_export import export_portable
 
@@ -44,3 +50,22 @@ def to_onnx(program: Program, batch: int | None, *, engine: bool = False) -> byt
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.output, *model.graph.value_info):
         del part.metadata_props[:]  # stack traces, with the build machine's paths
     return model.SerializeToString()
+
+
+def converts(program: Program, convert: Callable[[Program], object]) -> bool:
+    """Whether `convert` succeeds. A user's module may call any operator, so only trying tells; ours always convert."""
+    return not is_traced(program) or _converts(msgspec.json.encode(program.narrowed()), convert)
+
+
+@cache
+def _converts(record: bytes, convert: Callable[[Program], object]) -> bool:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)  # the exporter's remarks, which a compile process would keep to its log
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            convert(msgspec.json.decode(record, type=Program))
+    except Exception:  # a converter can fail in any way
+        return False
+    finally:
+        logging.disable(disabled)
+    return True

@@ -13,13 +13,13 @@ from ...artifacts.manifest import BATCH, Program
 from ...runtime.execution.tensorrt import is_rtx, library, logger, version
 from . import torch_tensorrt
 from .functional_export import export_portable
-from .onnx_export import exporter, to_onnx
+from .onnx_export import converts, exporter, to_onnx
 from .torch_tensorrt import ROUTE, Ranges
 
 NAME = "tensorrt"
 SUFFIX = ".engine"
 NATIVE = True
-_KINDS = ("Block", "StepBlock", "Adapter", "Head")
+_KINDS = ("Block", "StepBlock", "Adapter", "Head", "TracedBlock", "TracedHead")
 _LONGEST_SORT = 3840
 _ROUTES = ("onnx", "torch-tensorrt")
 
@@ -33,8 +33,14 @@ def check(device: torch.device, dtype: str, quantize: str | None) -> None:
 
 def takes(program: Program) -> bool:
     """The transformers and the samplers. The codec and the lookups run at many sizes under graphs."""
-    sortable = "head" not in program.inputs or int(program.inputs["head"].shape[0]) <= _LONGEST_SORT
-    return program.kind in _KINDS and sortable
+    head = program.inputs.get("head")
+    logits = program.results[0].shape[1] if program.kind == "TracedHead" else head.shape[0] if head else 0
+    is_adapter = program.kind == "Traced" and program.batched
+    return (program.kind in _KINDS or is_adapter) and int(logits) <= _LONGEST_SORT and converts(program, _try_parsing)
+
+
+def _try_parsing(program: Program) -> None:
+    _parse(to_onnx(program, 1, engine=True))
 
 
 def toolchain(device: torch.device) -> dict[str, str]:
@@ -80,6 +86,12 @@ def compile_program(program: Program, batch: int | None, device: torch.device, o
 
 def build_engine(model: bytes, program: Program, batch: int | None) -> bytes:
     """The engine of a program's ONNX model."""
+    builder, network, _parser = _parse(model)
+    return _build(builder, network, program, _ranges(program, batch))
+
+
+def _parse(model: bytes) -> tuple[Any, Any, object]:
+    """The builder and its network, and the owner of the network's constants, to hold until the engine is built."""
     trt = library()
     builder = trt.Builder(logger())
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
@@ -87,7 +99,7 @@ def build_engine(model: bytes, program: Program, batch: int | None) -> bytes:
     if not parser.parse(model):
         fault = parser.get_error(0)
         raise Error(f"TensorRT cannot convert the operator {fault.node_operator()}; build with --backend inductor")
-    return _build(builder, network, program, _ranges(program, batch))
+    return builder, network, parser
 
 
 def _build(builder: Any, network: Any, program: Program, ranges: Ranges) -> bytes:
