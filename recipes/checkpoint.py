@@ -231,7 +231,7 @@ class StoredCheckpoint(Checkpoint):
         source, file, label = self._weights
         for adapter in self.adapters:
             wanted = adapter.config.get("base_weight_sha256")
-            if wanted and source.is_at_hand(file) and wanted != sha256_of(source.need(file)):
+            if wanted and self._values and wanted != sha256_of(source.need(file)):
                 yield f"warning: by its base_weight_sha256, {adapter.name} was trained on another file than {label}."
 
 

@@ -32,8 +32,13 @@ class Adapter:
         return self.source.place(self.file)
 
     @property
+    def has_folder(self) -> bool:
+        """Whether the files beside it are its own. One with a name of the user's choosing may lie anywhere."""
+        return self.file in FILES
+
+    @property
     def record(self) -> Merged:
-        label = self.source.label if self.file in FILES else f"{self.source.label}/{self.file}"
+        label = self.source.label if self.has_folder else f"{self.source.label}/{self.file}"
         return Merged(label, self.weight, sha256_of(self.source.need(self.file)))
 
 

@@ -33,7 +33,7 @@ def open_stored(name: str, weights: str | None, given: Sequence[tuple[str, float
     source = Source(name)
     adapters = [open_adapter(location, weight) for location, weight in given]
     places = {adapter.place for adapter in adapters}
-    if adapter_file(source) and not _has_model(source, weights):
+    if (source.has(lora.CONFIG) or adapter_file(source)) and not _has_model(source, weights):
         own = read_adapter(source, None, 1.0)
         adapters = adapters if own.place in places else [own, *adapters]
         source = _base_of(own)
@@ -53,7 +53,8 @@ def open_stored(name: str, weights: str | None, given: Sequence[tuple[str, float
     else:
         config = _config(source)
     for adapter in adapters:
-        source = _with_text_files_of(adapter, source, notes)
+        if adapter.has_folder:
+            source = _with_text_files_of(adapter, source, notes)
     config = _resized(config, adapters)
     return StoredCheckpoint(source, config=config, weights=chosen, adapters=adapters, notes=notes)
 
@@ -64,14 +65,16 @@ def _is_laion(source: Source) -> bool:
 
 def _has_model(source: Source, weights: str | None) -> bool:
     """A trainer may save config.json with an adapter, so that alone does not tell."""
-    return bool(usual_file(source) or _is_laion(source) or (weights and source.has("config.json")))
+    if usual_file(source) or _is_laion(source):
+        return True
+    return weights is not None and source.has("config.json") and _own_weights(source, weights) is not None
 
 
 def _config(source: Source) -> dict[str, Any]:
     if not source.has("config.json"):
         paths = map(PurePosixPath, source.files())
         folders = [f"{source.name}/{path.parent}" for path in paths if path.name in ("config.json", lora.CONFIG)]
-        if folders and not source.has(lora.CONFIG):
+        if folders:
             raise Error(f"{source.name} has no config.json, but its folders do. Give one of them: {listed(folders)}.")
     return source.json("config.json")
 
@@ -93,20 +96,29 @@ def _base_of(adapter: Adapter) -> Source:
     return source
 
 
+def _own_weights(source: Source, name: str) -> str | None:
+    """The file that `name` stands for, if it is a file or a folder of the repository."""
+    inside = str(PurePosixPath(name))
+    if not is_inside(inside):
+        return None
+    if source.has(inside):
+        return inside
+    file = usual_file(source.within(inside))
+    return file and f"{inside}/{file}"
+
+
 def _named_weights(source: Source, name: str) -> WeightsFile:
     """A file or a folder of the repository; failing that, of this machine."""
-    inside = str(PurePosixPath(name))
     path = user_path(name)
-    if is_inside(inside) and source.has(inside):
-        return WeightsFile(source, inside, inside)
-    if is_inside(inside) and (file := usual_file(source.within(inside))):
-        return WeightsFile(source, f"{inside}/{file}", f"{inside}/{file}")
+    own = _own_weights(source, name)
+    if own:
+        return WeightsFile(source, own, own)
     if path.is_file():
         return WeightsFile(Source(os.fspath(path.parent)), path.name, path.name)
     if path.is_dir() and (file := usual_file(folder := Source(name))):
         return WeightsFile(folder, file, f"{folder.label}/{file}")
     files = weight_files(source)
-    within = [file for file in files if file.startswith(f"{inside}/")]
+    within = [file for file in files if PurePosixPath(file).is_relative_to(name)]
     cure = f"Choose from: {listed(within or files)}." if files else "Give a file of tensors."
     raise Error(f"--weights {name} is no file of weights, in {source.name} or on this machine. {cure}")
 

@@ -14,8 +14,8 @@ def unread_files(
     source: Source, config: Mapping[str, Any], weights: WeightsFile, adapters: Sequence[Adapter]
 ) -> Iterator[str]:
     """Of those that could hold a part of the model: tensors, code, and the config beside weights from elsewhere."""
-    others = [adapter.source for adapter in adapters]
-    seen = source.opened.union(weights.source.opened, *(other.opened for other in others))
+    others = [adapter.source for adapter in adapters if adapter.has_folder]
+    seen = source.opened.union(weights.source.opened, *(adapter.source.opened for adapter in adapters))
     for other in (source, *others):
         files = [file for file in weight_files(other) if other.place(file) not in seen]
         seen |= set(map(other.place, files))
