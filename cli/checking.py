@@ -1,4 +1,4 @@
-"""`framekiln verify`, `inspect`, `diff` and `bench`."""
+"""`framekiln verify`, `inspect` and `bench`."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from ..artifacts.errors import Error, VerificationError
+from ..artifacts.errors import Error
 from ..artifacts.manifest import Build, Check, spell_pins
 from .shared import (
     Adapters,
@@ -49,7 +49,7 @@ def verify(
     parts: dict[str, Any] = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe}
     checks = verifying.verify(bundle, device, against=against, expect=expect, record=record, **parts)
     if as_json:
-        print_json({"passed": all(check.passed for check in checks), "checks": _as_rows(checks)})
+        print_json({"passed": all(check.passed for check in checks), "checks": as_records(checks)})
     else:
         print("Every file matches its checksum.")
         _print_checks(checks)
@@ -99,44 +99,6 @@ def inspect(bundle: BundlePath, expect: Expect = None, as_json: AsJson = False) 
             )
     if found["unused_tensors"]:
         print("\nTensors of the checkpoint that were left out:", *found["unused_tensors"], sep="\n  ")
-
-
-def diff(
-    before: Annotated[str, typer.Argument(metavar="A", help="The bundle to compare with.")],
-    after: Annotated[str, typer.Argument(metavar="B", help="The bundle to judge.")],
-    tolerance: Annotated[
-        float | None, typer.Option(help="On the logits' relative error. Default: the coarser dtype's bound.")
-    ] = None,
-    max_slowdown: Annotated[
-        float | None, typer.Option(metavar="PERCENT", help="Fail if B is slower than A by more than this.")
-    ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on any changed key, file or default too.")] = False,
-    seconds: Annotated[float, typer.Option(help="How long to repeat each timing. 0 times nothing.")] = 1.0,
-    device: Device = None,
-    as_json: AsJson = False,
-) -> None:
-    """Report what changed from A to B in keys, numerics and speed. Exits with 1 if B is a regression."""
-    from ..aot.diff import diff as compare
-
-    found = compare(
-        before, after, device, tolerance=tolerance, max_slowdown=max_slowdown, strict=strict, seconds=seconds
-    )
-    if as_json:
-        print_json({"passed": not found.failures, **vars(found), "numerics": _as_rows(found.numerics)})
-    else:
-        for title, lines in (("Model", found.facts), ("Keys", found.keys)):
-            print(f"{title}:" if lines else f"{title}: the same.", *lines, sep="\n  ")
-        if found.numerics:
-            _print_checks(found.numerics)
-        rows = [
-            (item.name, f"{item.before_ms:.3f}", f"{item.after_ms:.3f}", f"{item.after_ms / item.before_ms - 1:+.1%}")
-            for item in found.speed
-        ]
-        if rows:
-            print_table(("A step", "A, ms", "B, ms", "Change"), rows)
-        print("", *found.notes, sep="\n")
-    if found.failures:
-        raise VerificationError(f"From {before} to {after}, {'; '.join(found.failures)}.")
 
 
 def bench(
@@ -279,18 +241,11 @@ def _print_facts(facts: dict[str, Any]) -> None:
         print(f"{name:<9} {value}")
 
 
-def _as_rows(checks: Iterable[Check]) -> list[dict[str, Any]]:
+def as_records(checks: Iterable[Check]) -> list[dict[str, Any]]:
     return [msgspec.structs.asdict(check) | {"passed": check.passed} for check in checks]
 
 
 def _print_checks(checks: Iterable[Check]) -> None:
-    rows = [
-        (
-            f"{check.name}: {check.measure}",
-            "not finite" if check.error is None else f"{check.error:.2g}",
-            "" if check.bound is None else f"{check.bound:g}",
-            "FAILED" if not check.passed else "recorded" if check.bound is None else "passed",
-        )
-        for check in checks
-    ]
-    print_table(("Check", "Found", "Bound", "Result"), rows)
+    from ..aot.comparison.summary import CHECK_COLUMNS, check_rows
+
+    print_table(CHECK_COLUMNS, check_rows(checks))

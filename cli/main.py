@@ -10,7 +10,7 @@ import typer
 
 from .. import __version__
 from ..artifacts.errors import Error, HubError, MisfitError, VerificationError
-from . import building, cache, checking, evaluating, running, serving
+from . import building, cache, checking, comparing, evaluating, running, serving
 from .process import guarded_streams, unwinding_on_signals
 from .shared import JSON_PRINTED, note, print_json
 
@@ -25,7 +25,7 @@ for command in (
     serving.serve,
     checking.verify,
     checking.inspect,
-    checking.diff,
+    comparing.diff,
     checking.bench,
 ):
     app.command()(command)

@@ -170,8 +170,12 @@ def test_diff_of_keys_and_numerics(run, built, cpu_bundle, swapped, text_bundle)
     assert {"cpu backbone.step (batch 1): dtypes", "cpu codec.block: added"} <= set(report.keys)
     assert framekiln.diff(half, cpu_bundle, seconds=0, tolerance=1e-5).failures == ["logits differ"]
     assert framekiln.diff(half, cpu_bundle, seconds=0, strict=True).failures == ["the bundles are not the same"]
-    assert framekiln.diff(cpu_bundle, half, seconds=0).failures == ["the codecs cannot be compared"]
-    assert framekiln.diff(cpu_bundle, text_bundle, seconds=0).failures == ["the outputs cannot be compared"]
+    assert framekiln.diff(cpu_bundle, half, seconds=0, allow_loss="bucket").failures == [
+        "the codecs cannot be compared"
+    ]
+    assert framekiln.diff(cpu_bundle, half, seconds=0).details["lost capacity (bucket)"] == "batch 3 on cpu"
+    report = framekiln.diff(cpu_bundle, text_bundle, seconds=0, allow_loss="bucket")
+    assert report.failures == ["the outputs cannot be compared"]
 
 
 def test_diff_of_speed(run, text_bundle, monkeypatch):

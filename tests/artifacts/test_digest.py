@@ -23,6 +23,7 @@ COMMANDS = [
     ("bench", "--concurrency", 1),
     ("eval",),
     ("build", "-o", "wider", "--batch", 3),
+    ("rebind", "model", "-o", "tuned"),
 ]
 
 
