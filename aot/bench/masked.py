@@ -44,6 +44,7 @@ def bench_masked(
     build, place = choose_build(bundle, device)
     frames = _frames(plan, steps)
     voice = sample_voice(plan)
+    assert voice is not None
     if rows is not None:
         count = check_count("rows", rows, 1, plan.decoder.context)
         voice = replace(voice, codes=voice.codes[torch.arange(count) % len(voice.codes)])
