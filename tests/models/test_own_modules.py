@@ -20,7 +20,9 @@ import framekiln
 from framekiln.kernels.ops import DEFINITIONS
 from framekiln.recipes import families
 from framekiln.recipes.draft import Options
+from framekiln.recipes.modules import load
 from framekiln.recipes.programs import example_inputs, function
+from framekiln.recipes.programs.traced import is_traced
 from framekiln.recipes.released import CONFIGS
 from framekiln.runtime.stepwise.step import Step
 
@@ -32,6 +34,15 @@ LOCAL_DATA = load_file(LOCAL / "cases.safetensors")
 TEXT = json.loads((LOCAL / "cases.json").read_text(encoding="utf-8"))["prompts"][0]["fields"]["text"]
 ROWS = LOCAL_DATA["prompt.plain"][:, : 1 + CODEBOOKS]
 REQUESTS = (("Clove", [0.0, 1.0, 0.3]), ("Amber", [2.0, -1.0, 0.8]))
+
+
+class Take(nn.Module):
+    def __init__(self, columns):
+        super().__init__()
+        self.columns = columns
+
+    def forward(self, rows):
+        return rows[..., self.columns]
 
 
 @pytest.fixture(autouse=True)
@@ -127,6 +138,32 @@ def test_locals_own_block_as_a_module_gives_upstreams_codes(example, tmp_path):
     assert torch.equal(codes, LOCAL_DATA["greedy.plain"])
 
 
+def test_modules_as_locals_adapter_and_heads(tmp_path, monkeypatch):
+    modeling = runpy.run_path(str(EXAMPLES / "speakers" / "modeling.py"))
+    built_in = families.RECIPES["moss_tts_delay"]
+
+    def head(checkpoint, column, size):
+        return nn.Sequential(
+            load(modeling["GatedMLP"](48, 64, 64), checkpoint, f"local_to_speech_embedding_mlps.{column}"),
+            load(nn.RMSNorm(64, 1e-6), checkpoint, f"layer_norm_before_lm_heads.{column}"),
+            load(nn.Linear(64, size, bias=False), checkpoint, f"lm_heads.{column}"),
+        )
+
+    def recipe(checkpoint, draft):
+        inward = load(modeling["GatedMLP"](64, 64, 48), checkpoint, "speech_embedding_to_local_mlp")
+        draft.replace("local.adapter", inward)
+        draft.replace("decision.head", nn.Sequential(head(checkpoint, 0, 416), Take([397, 394])))
+        draft.replace("code.head", (head(checkpoint, column, 65) for column in range(1, 9)))
+        return built_in(checkpoint, draft)
+
+    monkeypatch.setitem(families.RECIPES, "moss_tts_delay", recipe)
+    model = eager(LOCAL / "checkpoint", tmp_path, codec="none")
+    traced = {name for name, program in model.manifest.plan.programs.items() if is_traced(program)}
+    assert traced == {"local.adapter", "decision.head", "code.head"}
+    codes = model.generate(LOCAL_DATA["prompt.stop"], max_frames=24, **GREEDY).codes
+    assert torch.equal(codes, LOCAL_DATA["greedy.stop"])
+
+
 def kernels_of_a_local_step(folder, recipe):
     """The calls of our operators at a batch of one, with a tensor's shape and dtype in its place."""
     options = Options(dtype="bfloat16", only_frame=True, recipe=recipe and str(EXAMPLES / recipe))
@@ -171,11 +208,6 @@ def test_a_layer_of_transformers_as_the_block(tmp_path):
     assert [output.tokens.tolist() for output in outputs] == wanted
 
 
-class Column(nn.Module):
-    def forward(self, rows):
-        return rows[..., 0]
-
-
 def test_modules_as_the_embedding_and_the_head(text_checkpoint, tmp_path, monkeypatch):
     reference = Reference(text_checkpoint)
     theirs = reference.model
@@ -185,7 +217,7 @@ def test_modules_as_the_embedding_and_the_head(text_checkpoint, tmp_path, monkey
     built_in = families.RECIPES["qwen3"]
 
     def recipe(checkpoint, draft):
-        draft.replace("embed", nn.Sequential(Column(), theirs.model.embed_tokens))
+        draft.replace("embed", nn.Sequential(Take(0), theirs.model.embed_tokens))
         draft.replace("token.head", theirs.lm_head)
         return built_in(checkpoint, draft)
 
