@@ -63,38 +63,17 @@ class _Config(msgspec.Struct):
     decode_upsample_rate: Size = 1920
 
 
-class _Part(Checkpoint):
-    """The tensors of a checkpoint whose names have a prefix, without it."""
-
-    def __init__(self, whole: Checkpoint, prefix: str) -> None:
-        self.name = whole.name
-        self.label = whole.label
-        self.config = whole.config
-        self.source = whole.source
-        self._whole = whole
-        self._prefix = prefix
-
-    def has(self, name: str) -> bool:
-        return self._whole.has(self._prefix + name)
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        return self._whole.take(self._prefix + name, *shape)
-
-    def untaken(self) -> list[str]:
-        return [name.removeprefix(self._prefix) for name in self._whole.untaken() if name.startswith(self._prefix)]
-
-
 def add_codec(checkpoint: Checkpoint, draft: Draft, needs: Needs) -> Codec:
     config = checkpoint.read_config(_Config)
     decoder = config.decoder_config
     hop = config.decode_upsample_rate
     needs.check(checkpoint, decoder.num_quantizers, decoder.codebook_size, config.output_sample_rate / hop)
     _check(checkpoint, config, needs)
-    part = _Part(checkpoint, "decoder.")
+    part = checkpoint.part("decoder", {})
     first_table = _add_lookup(part, draft, decoder, needs.codebooks)
     draft.routines["codec.decode"] = _decoder(part, draft, decoder)
     if needs.encodes:
-        mimi.add_encoder(_Part(checkpoint, "encoder."), draft, config.encoder_config, needs.codebooks, LONGEST_CLIP)
+        mimi.add_encoder(checkpoint.part("encoder", {}), draft, config.encoder_config, needs.codebooks, LONGEST_CLIP)
     _finish(checkpoint, config, needs)
     return Codec(
         source=checkpoint.label,

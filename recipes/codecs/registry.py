@@ -41,6 +41,8 @@ def add_codec(model: Checkpoint, draft: Draft, default: str | Checkpoint | None,
     name = draft.options.codec
     if name == "none" or (name is None and draft.options.only_frame):
         return None
+    if isinstance(default, Checkpoint) and name == model.name:  # as a manifest names such a codec
+        name = None
     codec = _named(model, name, needs) if name else _own(model, default, needs)
     recipe = _recipe(codec, needs)
     if recipe is None:
