@@ -135,10 +135,12 @@ class Engine:
             for size, (variant, pins) in product(sizes, enumerate(variants.sampling))
         }
         self._depths = self.slots.rule.depths()
+        self._spans = executor.spans or [self.decoder.context]
+        self._exact_spans = not (graphs.enabled or executor.spans)
         self._replays = {}
-        for step, depth in product(self._steps.values(), self._depths):
+        for step, depth, span in product(self._steps.values(), self._depths, reversed(self._spans)):
             self.slots.positions.zero_()
-            self._replays[step, depth] = graphs.capture(partial(step, self.decoder.context, depth))
+            self._replays[step, depth, span] = graphs.capture(partial(step, span, depth))
 
     def check_width(self, rows: int) -> None:
         if rows > max(self.variants.batches):
@@ -260,11 +262,14 @@ class Engine:
         reach = max(run.longest_prompt + len(run.drawn) for run in runs)
         self.launched += steps * len(step.batch)
         depth = max(run.request.depth for run in runs)
-        replay = self._replays[step, min(captured for captured in self._depths if captured >= depth)]
+        captured = min(size for size in self._depths if size >= depth)
         for run in runs:
             run.in_flight = steps
         stopwatch = Stopwatch(self._device)
         for taken in range(steps):
-            trace = replay() if self._graphed else step(reach + taken, depth)
+            span = reach + taken
+            if not self._exact_spans:
+                span = next((size for size in self._spans if size >= span), self._spans[-1])
+            trace = self._replays[step, captured, span]() if self._graphed else step(span, depth)
         stopwatch.stop()
         return Burst(runs, steps, trace, download(self.slots.latest(step.batch, steps)), stopwatch)
