@@ -143,7 +143,8 @@ def _codec(manifest: Manifest) -> str | None:
         return None
     if plan.codec is None:
         return "none"
-    if plan.decoder.masked and plan.codec.source == manifest.source:  # it lies within the model's own folder
+    may_carry = plan.decoder.masked or plan.decoder.frames.predictor  # its codec, in its own checkpoint
+    if may_carry and plan.codec.source == manifest.source:
         return None
     return _findable(plan.codec.source, "CODEC")
 
