@@ -1,5 +1,6 @@
 """A recipe in a Python file of the user's, which needs no packaging."""
 
+import ast
 import importlib
 import importlib.util
 import linecache
@@ -38,6 +39,7 @@ def load_recipe(path: str) -> Callable[[Checkpoint, Draft], Plan]:
     sys.modules[module.__name__] = module
     with _reporting(path):
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    _check_imports(ast.parse(source), file)
     own = getattr(module, "recipe", None)
     if not callable(own):
         raise Error(f"{path} has no function recipe(checkpoint, draft). Add one; docs/recipes.md shows how.")
@@ -96,6 +98,17 @@ def _reporting(path: str) -> Iterator[None]:
         raise Error(
             f"The recipe {path} fails{f' at {line}' if line else ''}: {cause_of(error)}. Correct it."
         ) from error
+
+
+def _check_imports(tree: ast.Module, file: Path) -> None:
+    """Refuse an import that a file beside the recipe was meant for, and that another module has answered."""
+    names = [alias.name for node in tree.body if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in tree.body if isinstance(node, ast.ImportFrom) and node.module]
+    for name in names:
+        beside = file.with_name(f"{name}.py")
+        found = getattr(sys.modules.get(name), "__file__", None)
+        if found and beside != file and beside.is_file() and not beside.samefile(found):
+            raise Error(f"{file.name} imports {name}, and that is {found} and not the file beside it. Rename one.")
 
 
 def _check_definitions(plan: Plan, file: Path) -> None:

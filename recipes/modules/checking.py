@@ -14,14 +14,28 @@ from ..programs.traced import Traced, TracedBlock
 from .attention import Cache
 from .lines import ModuleFaultError, cause_of
 from .storing import Stored
+from .values import Value
 
 Tensors = Mapping[str, Tensor]
 _BOUND = 1e-4  # relative, as between compiled and eager programs in float32
 _ROUNDING = 1e-6  # of a residual stream, beside which a block's own part may be small
+_COUNTS_ROWS = (
+    "it numbers its rows from 0, and a call may begin anywhere in a sequence. In a block, take `positions` as an "
+    "argument; to pick from each row, use gather."
+)
 _ROWS_MEET = (
     "a row's result depends on the other rows or on how many there are, and steps bring them one at a time. In a "
-    "block, attend by F.scaled_dot_product_attention(..., is_causal=True), and take `positions` as an argument."
+    "block, attend by F.scaled_dot_product_attention(..., is_causal=True)."
 )
+
+
+def check_no_counting(values: list[Value]) -> None:
+    """Refuse a range, or the start of a table, as long as the rows. Its effect may begin after the trial's."""
+    for value in values:
+        cuts_table = value.op.startswith(("aten.slice.", "aten.narrow.")) and isinstance(value.args[0], Tensor)
+        counts = cuts_table or value.op.startswith(("aten.arange.", "aten.linspace."))
+        if counts and any(isinstance(size, str) for size in value.shape or ()):
+            raise ModuleFaultError(_COUNTS_ROWS, value.line)
 
 
 def check_graph(stored: Stored, cache: Cache | None, inputs: Tensors, wanted: Tensors, *, rows_alone: bool) -> None:

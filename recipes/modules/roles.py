@@ -19,7 +19,7 @@ from ..draft import COUNT, Draft, floats, ids
 from ..programs.traced import Traced
 from ..programs.tracing import spec_of
 from .attention import Cache, use_caches
-from .checking import check_graph
+from .checking import check_graph, check_no_counting
 from .exporting import ATTENTION, Forward, Tensors, export
 from .fusing import fuse
 from .lines import ModuleFaultError, cause_of, raised_at
@@ -164,6 +164,7 @@ def _trace(
     for value in values:
         if value.op == ATTENTION:
             raise ModuleFaultError("only a block has the caches that Attention needs.", value.line)
+    check_no_counting(values)
     fuse(outputs.values())
     stored = Stored(outputs)
     if not any(tensor.is_meta for tensor in inputs.values()):

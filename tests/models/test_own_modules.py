@@ -10,7 +10,7 @@ import pytest
 import soundfile
 import torch
 from safetensors.torch import load_file, save_file
-from support import CODEC, DOCS, GREEDY, LOCAL, assert_within
+from support import CODEC, DOCS, GREEDY, LOCAL, assert_replays_equal, assert_within
 from support.hybrid_models import eager
 from support.server import serving
 from support.text_models import QUESTIONS, Reference, write_checkpoint
@@ -136,6 +136,15 @@ def test_locals_own_block_as_a_module_gives_upstreams_codes(example, tmp_path):
     assert model.manifest.plan.programs["local.step"].kind == "TracedBlock"
     codes = model.generate(LOCAL_DATA["prompt.plain"], max_frames=16, **GREEDY).codes
     assert torch.equal(codes, LOCAL_DATA["greedy.plain"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("example", ["local_plain.py", "local_fused.py"])
+def test_a_module_in_half_precision_replays_in_the_frames_graph(example, quantize, tmp_path):
+    options = {"device": "cuda", "codec": "none", "context": 512, "batch": [1, 4], "quantize": quantize}
+    bundle = framekiln.build(LOCAL / "checkpoint", tmp_path / "bundle", recipe=EXAMPLES / example, **options)
+    assert_replays_equal(framekiln.load(bundle))
 
 
 def test_modules_as_locals_adapter_and_heads(tmp_path, monkeypatch):

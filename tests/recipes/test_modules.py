@@ -183,6 +183,16 @@ def counts_its_rows(m, x):
     return attend(x * positions[:, None].cos())
 
 
+def scales_late_rows(m, x):
+    scales = torch.arange(CAPACITY).clamp(min=16) / 16
+    return attend(x * scales[: x.shape[1], None])  # here
+
+
+def fixes_its_rows(m, x):
+    x *= 2
+    return attend(x) * int(x.shape[1])  # here
+
+
 def has_a_window(m, x):
     if x.shape[1] > 8:  # here
         x = x * 2
@@ -237,6 +247,8 @@ def has_its_own_operator(m, x):
         (counts_calls, "it changes table"),
         (attends_by_hand, "depends on the other rows"),
         (counts_its_rows, "take `positions`"),
+        (scales_late_rows, "numbers its rows from 0"),
+        (fixes_its_rows, "`Eq(rows, 5)`"),
         (has_a_window, "`rows <= 8`"),
         (branches_on_a_value, "depends on a tensor's values"),
         (reads_a_value, "depends on a tensor's values"),

@@ -48,6 +48,12 @@ def test_each_recipe_imports_the_files_beside_it(tmp_path):
         assert plan_by(tmp_path / name / "recipe.py", source).unused[0] == name
 
 
+def test_a_file_beside_it_that_another_module_hides_is_named(tmp_path):
+    (tmp_path / "wave.py").touch()
+    with pytest.raises(framekiln.Error, match=r"imports wave, and that is .* not the file beside it"):
+        plan_by(tmp_path / "mine.py", f"import wave\n{RECIPE}")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
