@@ -53,6 +53,7 @@ class Options:
     adapters: tuple[tuple[str, float], ...] = ()  # to merge into the checkpoint, each with its weight
     weights: str | None = None  # the file of weights, where a repository holds several
     recipe: str | None = None  # a Python file, in place of the model type's recipe
+    traced: tuple[Program, ...] = field(default=(), compare=False, repr=False)  # a bundle's, which need no new trial
     limits: list[int] = field(default_factory=list, init=False, compare=False, repr=False)  # that the recipe has named
 
     def context_within(self, longest: int, usual: int = 2048) -> int:
@@ -236,16 +237,24 @@ class Draft:
         for known, other in self.programs.items():
             if other.without_results() == program:
                 return known
+        results = self._results(name, program)
+        unique = name
+        count = 1
+        while unique in self.programs:
+            count += 1
+            unique = f"{name}{count}"
+        self.programs[unique] = structs.replace(program, results=results)
+        return unique
+
+    def _results(self, name: str, program: Program) -> tuple[TensorSpec, ...]:
+        """A trial on meta tensors imports dynamo, which takes seconds that a rebind need not spend."""
+        for other in self.options.traced:
+            if other.results and other.without_results() == program:
+                return other.results
         traced = trace(program)
         if traced.unread:
             raise Error(
                 f"The program {name} ({program.kind}) never reads {', '.join(traced.unread)}, so the model would run "
                 "wrongly. Correct the names in the recipe, or give it a Definition that uses them."
             )
-        unique = name
-        count = 1
-        while unique in self.programs:
-            count += 1
-            unique = f"{name}{count}"
-        self.programs[unique] = structs.replace(program, results=traced.results)
-        return unique
+        return traced.results
