@@ -37,10 +37,17 @@ class _Module(NamedTuple):
 
 def source_digest(roots: Sequence[Callable[..., object]], unused_ops: Collection[str] = ()) -> str:
     """Hash the closure of `roots`. In a table `Ops(name=...)`, the entries of `unused_ops` are left out."""
-    closure = _Closure({_PACKAGE, *(root.__module__.partition(".")[0] for root in roots)}, frozenset(unused_ops))
+    packages = {_PACKAGE, *(root.__module__.partition(".")[0] for root in roots)}
+    closure = _Closure(packages.union(*map(_modules_beside, packages)), frozenset(unused_ops))
     for root in roots:
         closure.add(f"{root.__module__}.{root.__qualname__}")
     return hashlib.sha256("\n".join(closure.lines()).encode()).hexdigest()
+
+
+def _modules_beside(module: str) -> set[str]:
+    """A lone file, such as a recipe's, has no package. The files in its folder stand for one."""
+    path = source_file(module)
+    return set() if path is None or path.name == "__init__.py" else {file.stem for file in path.parent.glob("*.py")}
 
 
 def source_file(module: str) -> Path | None:

@@ -95,8 +95,11 @@ def test_a_definition_in_the_file_is_keyed_by_its_source_and_within_the_compiler
         order = Order.check(checkpoint, tmp_path / "none", device="cpu", recipe=tmp_path / name)
         return {item.artifact: item.key for item in dry_run([order])}
 
+    source = "from beside import SIGN\n" + source.replace("x = x + norm", "x = x + SIGN * norm")
+    (tmp_path / "beside.py").write_text("SIGN = 1")
     before = keys("mine.py", source)
-    after = keys("mine.py", source.replace("x = x + norm", "x = x - norm"))
+    (tmp_path / "beside.py").write_text("SIGN = -1")
+    after = keys("mine.py", source)
     assert {name for name, _ in after.items() - before.items()} == {"backbone.prefill", "backbone.step (batch 1)"}
     assert module_command("aot.backends.worker")[1]["PYTHONPATH"].endswith(str(tmp_path))
     with pytest.raises(framekiln.Error, match=r"must import PostNormBlock.*Rename the file"):
