@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import __version__
 from ..artifacts.bundle import GOLDEN, WEIGHTS, Bundle, describe_file, write_manifest
 from ..artifacts.errors import Error, VerificationError
-from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest
+from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest, Target
 from ..recipes.families import Prepared
 from ..runtime.execution.executor import Executor, Runner
 from ..runtime.execution.loader import compiled_executor, load_programs
@@ -38,6 +38,8 @@ class Assembly:
         self._report = report
         self.files: dict[str, File] = {}
         self._golden: Golden | None = None
+        self._kept_codec = Golden({}, {})
+        self._codec_checks: dict[Target, list[Check]] = {}
 
     def add_files(self, prepared: Prepared) -> None:
         for name, content in prepared.files.items():
@@ -67,6 +69,15 @@ class Assembly:
             shutil.copyfile(bundle.file(name), self.root / name)
             self.files[name] = bundle.manifest.files[name]
 
+    def keep_codec_of(self, bundle: Bundle) -> None:
+        """The draft has the weights and programs of this bundle's codec, so its golden results and checks hold."""
+        self._kept_codec = Golden.read(bundle).of_codec()
+        self._codec_checks = {
+            build.target: [check for check in build.verification if check.name.startswith(("codec ", "speaker "))]
+            for build in bundle.manifest.builds
+            if build.checked
+        }
+
     def bundle(self, manifest: Manifest) -> Bundle:
         """The draft as it stands, with the programs of this manifest's builds."""
         for name in manifest.program_files - self.files.keys():
@@ -93,7 +104,8 @@ class Assembly:
             self._record(eager_executor(plan, device, compiled.weight))
             compiled.unload(plan.encoder_routines)  # or a GPU would hold it beside the decoder's checks
         assert self._golden is not None
-        return compiled, self._golden.replay(compiled)
+        kept = self._codec_checks.get(build.target, [])
+        return compiled, self._golden.replay(compiled, with_codec=not kept) + kept
 
     def finish(
         self,
@@ -137,7 +149,9 @@ class Assembly:
         self._write(structs.replace(manifest, builds=verdict.builds))
 
     def _record(self, eager: Executor) -> Golden:
-        self._golden = Golden.record(eager, make_inputs(eager.plan))
+        kept = self._kept_codec
+        inputs = decoder_checks(eager.plan).decoder_inputs(eager.plan) if kept.inputs else make_inputs(eager.plan)
+        self._golden = Golden(inputs | kept.inputs, Golden.record(eager, inputs).outputs | kept.outputs)
         self._add(GOLDEN, self._golden.to_bytes())
         return self._golden
 

@@ -88,7 +88,14 @@ class Golden:
         tensors |= {f"out.{name}": thinned(tensor) for name, tensor in self.outputs.items()}
         return save({name: tensor.contiguous() for name, tensor in tensors.items()})
 
-    def replay(self, executor: Executor) -> list[Check]:
+    def of_codec(self) -> "Golden":
+        inputs, outputs = (
+            {name: tensor for name, tensor in side.items() if name.startswith("codec.")}
+            for side in (self.inputs, self.outputs)
+        )
+        return Golden(inputs, outputs)
+
+    def replay(self, executor: Executor, *, with_codec: bool = True) -> list[Check]:
         """Check every variant, and the codec."""
         checks = []
         of_decoder = decoder_checks(executor.plan)
@@ -98,7 +105,7 @@ class Golden:
                 if executor.device.type == "cuda":
                     checks.append(of_decoder.check_replay(executor, batch, pins))
             codec = executor.plan.codec
-            if codec:
+            if codec and with_codec:
                 executor.empty_cache()
                 found = _CODEC_CHECKS[codec.kind].codec_outputs(executor, codec, self.inputs)
                 checks += compare_codec(found, self.outputs, codec.dtype)
