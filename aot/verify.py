@@ -124,14 +124,10 @@ def _run_request(model: Model, plan: Plan) -> None:
         raise Error("The audio is empty or not finite.")
 
 
-def describe(check: Check) -> str:
-    return str(check)
-
-
 def require_passed(checks: list[Check], outcome: str) -> None:
     failed = [check for check in checks if not check.passed]
     if failed:
-        found = "; ".join(map(describe, failed))
+        found = "; ".join(map(str, failed))
         if all(check.name == _REQUEST for check in failed):
             raise VerificationError(f"The programs are sound, but a request fails here ({found}). {outcome}")
         raise VerificationError(f"The compiled programs disagree with the eager model ({found}). {outcome}")

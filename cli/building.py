@@ -143,7 +143,7 @@ def rebind(
 
     parts: dict[str, Any] = {"codec": codec, "adapter": adapter, "weights": weights, "recipe": recipe}
     started = time.monotonic()
-    rebind_bundle(bundle, model, output, device=device, expect=expect, progress=note, **parts)
+    output = rebind_bundle(bundle, model, output, device=device, expect=expect, progress=note, **parts)
     _print_result({output: {}}, "Rebound", time.monotonic() - started, as_json)
 
 
@@ -154,7 +154,7 @@ def _print_result(bundles: Mapping[Path, Mapping[str, str]], verb: str, seconds:
     builds = [
         _describe_build(output, build, origins)
         for output, origins in bundles.items()
-        for build in Bundle.open(output.absolute()).manifest.builds
+        for build in Bundle.open(output).manifest.builds
     ]
     names = list(map(str, bundles))
     if as_json:

@@ -7,7 +7,7 @@ import torch
 from support import assert_within
 
 from framekiln.kernels.attention import causal
-from framekiln.kernels.gpus import ARCHITECTURES
+from framekiln.kernels.gpus import ARCHITECTURES, TILES
 from framekiln.kernels.linear import matvec
 from framekiln.kernels.linear.operands import Operands, Weight, quantise
 
@@ -77,8 +77,12 @@ def test_a_row_is_exact_and_the_same_among_any_number_of_others():
         (40, 96, "rms", True, "swiglu", True),
     ],
 )
-@pytest.mark.parametrize("elements", [0, 2**30], ids=["small programs", "large programs"])
-def test_half_precision_matmul(monkeypatch, n, k, norm, rest, activation, int8, elements):
+@pytest.mark.parametrize(
+    ("elements", "tiles"), [(0, None), (2**30, None), (0, "sm_75")], ids=["small programs", "large programs", "Turing"]
+)
+def test_half_precision_matmul(monkeypatch, n, k, norm, rest, activation, int8, elements, tiles):
+    if tiles:
+        monkeypatch.setenv(TILES, tiles)
     tile = matmul_half_triton.tiling(elements, torch.device(DEVICE))
     monkeypatch.setattr(matmul_half_triton, "tiling", lambda *_: tile._replace(programs=3))
     rows = 128
