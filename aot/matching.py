@@ -48,6 +48,7 @@ def read_like(
         adapters=check_option("adapter", adapter or ()),
         weights=None if weights is None else check_option("weights", weights),
         recipe=None if recipe is None else check_option("recipe", recipe),
+        traced=tuple(plan.programs.values()),
     )
     prepared = prepare(os.fspath(model), options)
     if exact:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...artifacts.errors import Error
 from .adapters import Adapter
 from .changes import Change, LowRank, Saved
-from .tensors import Stored, listed
+from .tensors import Stored, is_finite, listed
 
 _Applied = tuple[Adapter, Change]
 _IN_A_LAYER = re.compile(r"\.\d+\.\w+\.")
@@ -93,7 +93,7 @@ class Tensors:
                 module = change.target
                 origin = value
             value = change.applied(value, origin, adapter.weight)
-        if not value.isfinite().all():
+        if not is_finite(value):
             raise Error(f"With the adapters merged, {name} of {self._name} holds NaN or infinity. Check their weights.")
         return value
 

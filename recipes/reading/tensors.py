@@ -55,9 +55,14 @@ class Stored(NamedTuple):
     def read(self) -> Tensor:
         self.check_dtype()
         tensor = self.load()
-        if not tensor.isfinite().all():
+        if not is_finite(tensor):
             raise Error(f"The tensor {self.name} of {self.owner} holds NaN or infinity. Give an undamaged checkpoint.")
         return tensor
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """The extremes show NaN too, and take a fraction of the time of testing each value."""
+    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def listed(names: Iterable[str]) -> str:
