@@ -189,6 +189,8 @@ def inspect(bundle: str | os.PathLike[str], *, expect: str | None = None) -> dic
         "adapters": plan.adapters,
         "weights_file": plan.weights_file,
         "context": plan.decoder.context,
+        "speakers": plan.decoder.speakers,
+        "conditioning_size": plan.decoder.conditioning.size if plan.decoder.conditioning else 0,
         "defaults": plan.defaults,
         "codec": plan.codec and msgspec.structs.replace(plan.codec, window=plan.codec.window or plan.codec.reach),
         "codec_dtype": plan.codec and plan.codec.dtype,

@@ -77,6 +77,8 @@ def inspect(bundle: BundlePath, expect: Expect = None, as_json: AsJson = False) 
         "Context": found["context"],
         "Parts": "the frame part only" if found["only"] else "the whole model",
         "Codec": _codec_facts(codec, found["codec_dtype"]) if codec else "none",
+        **({"Speakers": ", ".join(found["speakers"])} if found["speakers"] else {}),
+        **({"Conditioning": f"{found['conditioning_size']} numbers"} if found["conditioning_size"] else {}),
         "Defaults": _pairs(found["defaults"]),
         "Size": f"{sum(file['size'] for file in found['files'].values()) / 1e6:.1f} MB",
     }
