@@ -82,7 +82,7 @@ def test_a_pinned_value_counts():
 )
 def test_the_config_changes_keys(base, tmp_path, config, programs):
     model = edited_checkpoint(PLAIN, tmp_path / "model", lambda c: c["gpt2_config"].update(config))
-    assert changed(base, planned(model)) == programs
+    assert changed(base, planned(model, random_weights=True)) == programs  # its tensors no longer fit
 
 
 @pytest.mark.parametrize(
