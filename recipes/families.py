@@ -18,6 +18,8 @@ from .checkpoint import Checkpoint, Outline
 from .codecs.registry import is_codec
 from .draft import Draft, Options
 from .models import csm, edgerock, moss_local, moss_local_v15, moss_nano, omnivoice, qwen3_5, qwen3_tts
+from .modules.loading import noting_unplaced
+from .reading.tensors import listed
 from .recipe_file import load_recipe
 from .released import open_checkpoint
 
@@ -62,7 +64,7 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
     recipe, plugin = (load_recipe(options.recipe), options.recipe) if options.recipe else _find_recipe(model_type)
     draft = Draft(options)
     checkpoint = Outline(checkpoint) if outline else checkpoint
-    with torch.device("meta") if outline else nullcontext():
+    with torch.device("meta") if outline else nullcontext(), noting_unplaced() as unplaced:
         plan = recipe(checkpoint, draft)
     fault = next(recipe_faults(plan), None) if isinstance(plan, Plan) else "it is not a Plan"
     if fault:
@@ -72,6 +74,11 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
     for name in draft.superseded - plan.weights_of(plan.routines):
         del draft.weights[name]
     notes = tuple(checkpoint.account())
+    if unplaced:
+        notes += (
+            f"warning: the recipe loads {listed(sorted(unplaced))}, which no module in the bundle reads. Unless it "
+            "uses them in another way, the bundle is not your model.",
+        )
     plan = structs.replace(
         plan,
         unused=list(dict.fromkeys((*plan.unused, *checkpoint.untaken()))),  # whatever the recipe said of them

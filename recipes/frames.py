@@ -9,6 +9,7 @@ import msgspec
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..artifacts.errors import Error
 from ..artifacts.manifest import BATCH, Call, Channel, Codec, Rows
 from .checkpoint import Checkpoint
 from .codecs import registry
@@ -77,8 +78,10 @@ def add_channels(
             penalised=penalised,
         )
         draft.routines[name] = [*calls, call]
-        logits = draft.programs[call.program].results[0]
-        channels.append(Channel(name, int(logits.shape[1]), draw.limit, position))
+        size = int(draft.programs[call.program].results[0].shape[1])
+        if size < draw.limit or (decision and size != draw.limit):
+            raise Error(f"The {kind} of {name} gives {size} logits, for {draw.limit} choices. Correct the recipe.")
+        channels.append(Channel(name, size, draw.limit, position))
         calls = [] if draw.feedback is None else local.step(projected="feedback_qkv" in weights)
         position += draw.feedback is not None
     return tuple(channels)

@@ -2,6 +2,6 @@
 
 from .loading import load
 from .parts import Attention, FusedLinear
-from .roles import adapter, input_embedding, tabulate
+from .roles import adapter, conditioner, input_embedding, tabulate
 
-__all__ = ["Attention", "FusedLinear", "adapter", "input_embedding", "load", "tabulate"]
+__all__ = ["Attention", "FusedLinear", "adapter", "conditioner", "input_embedding", "load", "tabulate"]

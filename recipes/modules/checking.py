@@ -3,6 +3,7 @@
 The module takes a whole sequence. The graph must give the same for it, and for each of its rows alone, as steps do.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,8 +35,34 @@ def check_no_counting(values: list[Value]) -> None:
     for value in values:
         cuts_table = value.op.startswith(("aten.slice.", "aten.narrow.")) and isinstance(value.args[0], Tensor)
         counts = cuts_table or value.op.startswith(("aten.arange.", "aten.linspace."))
-        if counts and any(isinstance(size, str) for size in value.shape or ()):
+        if counts and _formulas(value):
             raise ModuleFaultError(_COUNTS_ROWS, value.line)
+
+
+def check_no_reaching(values: list[Value]) -> None:
+    """Refuse the ways for rows to meet that a trial of a few rows may not show, as with a dilated convolution."""
+    for value in values:
+        if _reaches(value):
+            raise ModuleFaultError(_ROWS_MEET, value.line)
+
+
+def _reaches(value: Value) -> bool:
+    """Whether it pads, drops, rolls or convolves the rows, or makes one result of them all."""
+    if value.shape is None or not any(map(_formulas, value.operands())):
+        return False
+    if not _formulas(value):
+        return not value.op.startswith("aten.new_")
+    if value.op.startswith("aten.roll."):
+        return not value.args[2] or any(isinstance(value.shape[axis], str) for axis in value.args[2])
+    if value.op.startswith("aten.conv") and isinstance(value.args[1], Tensor):
+        taps = value.args[1].shape[2:]
+        return any(isinstance(size, str) and n > 1 for size, n in zip(value.shape[-len(taps) :], taps, strict=True))
+    return any(re.search("[+-]", formula) for formula in _formulas(value))
+
+
+def _formulas(value: Value) -> list[str]:
+    """Its sizes that follow from the number of rows."""
+    return [size for size in value.shape or () if isinstance(size, str)]
 
 
 def check_graph(stored: Stored, cache: Cache | None, inputs: Tensors, wanted: Tensors, *, rows_alone: bool) -> None:

@@ -33,6 +33,7 @@ _ON_VALUES = (
 class Exported(NamedTuple):
     outputs: dict[str, Any]  # each a value or a constant
     unused: list[str]  # the module's parameters that no output depends on
+    read: list[Tensor]  # the parameters, buffers and other tensors that some output does
 
 
 class _Called(nn.Module):
@@ -68,12 +69,13 @@ def export(module: nn.Module, forward: Forward, inputs: Tensors, most_rows: int 
         is_input = given.kind == InputKind.USER_INPUT
         known[node] = _value(node, "input", [next(names)], {}) if is_input else stored[given.target]
     needed = _ancestors(results)
-    read = {id(known[node]) for node in needed if node in known}
+    read = {id(known[node]): known[node] for node in needed if isinstance(known.get(node), Tensor)}
     for node in nodes.values():
         if node in needed and node not in known:
             known[node] = _convert(node, known)
     outputs = program.call_spec.out_spec.unflatten([known[node] for node in results])
-    return Exported(outputs, [name for name, parameter in module.named_parameters() if id(parameter) not in read])
+    unused = [name for name, parameter in module.named_parameters() if id(parameter) not in read]
+    return Exported(outputs, unused, list(read.values()))
 
 
 def _trace(called: _Called, inputs: list[Tensor], *, dynamic: bool) -> ExportedProgram:

@@ -1,15 +1,35 @@
 """A module's parameters and buffers taken from a checkpoint."""
 
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ...artifacts.errors import Error
 from ..checkpoint import Checkpoint
 
 Module = TypeVar("Module", bound=nn.Module)
+_NAMES = WeakIdKeyDictionary()  # in the checkpoint, of each tensor that was loaded
+_UNPLACED: ContextVar[set[str]] = ContextVar("_UNPLACED")
+
+
+@contextmanager
+def noting_unplaced() -> Iterator[set[str]]:
+    """The names of the tensors that are loaded meanwhile, and that are then part of no module which is built."""
+    token = _UNPLACED.set(set())
+    try:
+        yield _UNPLACED.get()
+    finally:
+        _UNPLACED.reset(token)
+
+
+def note_used(tensors: Iterable[Tensor]) -> None:
+    _UNPLACED.get(set()).difference_update(name for tensor in tensors for name in _NAMES.get(tensor, ()))
 
 
 def load(module: Module, checkpoint: Checkpoint, prefix: str = "") -> Module:
@@ -38,5 +58,8 @@ def load(module: Module, checkpoint: Checkpoint, prefix: str = "") -> Module:
         tensors |= dict.fromkeys(
             names, nn.Parameter(taken, own.requires_grad) if isinstance(own, nn.Parameter) else taken
         )
+        if stored and own.is_floating_point():
+            _NAMES[tensors[names[0]]] = stored
+            _UNPLACED.get(set()).update(stored)
     module.load_state_dict({name.removeprefix(prefix): tensor for name, tensor in tensors.items()}, assign=True)
     return module

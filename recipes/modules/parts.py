@@ -24,9 +24,8 @@ class FusedLinear(nn.Module):
         super().__init__()
         if activation not in ACTIVATIONS:
             raise unknown("activation of a FusedLinear:", activation, ACTIVATIONS)
-        # A subclass, or a layer with an adapter around it, computes more than its weight says.
-        if not linears or any(type(linear).forward is not nn.Linear.forward for linear in linears):
-            raise Error("A FusedLinear takes one or more plain nn.Linear layers. Call any other layer by itself.")
+        if not linears or not all(map(_is_plain, linears)):
+            raise Error("A FusedLinear takes one or more plain nn.Linear layers, with no hooks. Call others apart.")
         self.linears = nn.ModuleList(linears)
         self.norm = nn.Identity() if norm is None else norm
         self.activation = activation
@@ -42,6 +41,12 @@ class FusedLinear(nn.Module):
         if self.scale is not None:
             y = y * self.scale
         return y if residual is None else residual + y
+
+
+def _is_plain(linear: nn.Linear) -> bool:
+    """A subclass, an adapter around it or a hook, such as pruning's, computes more than its weight says."""
+    own = getattr(getattr(linear, "forward", None), "__func__", None)
+    return own is nn.Linear.forward and not (linear._forward_hooks or linear._forward_pre_hooks)
 
 
 class Attention(nn.Module):

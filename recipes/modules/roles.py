@@ -19,10 +19,11 @@ from ..draft import COUNT, Draft, floats, ids
 from ..programs.traced import Traced
 from ..programs.tracing import spec_of
 from .attention import Cache, use_caches
-from .checking import check_graph, check_no_counting
+from .checking import check_graph, check_no_counting, check_no_reaching
 from .exporting import ATTENTION, Forward, Tensors, export
 from .fusing import fuse
 from .lines import ModuleFaultError, cause_of, raised_at
+from .loading import note_used
 from .storing import Stored
 from .values import in_order
 
@@ -67,6 +68,7 @@ def adapter(draft: Draft, name: str, module: nn.Module, width: int, out: int | N
 def tabulate(module: nn.Module, table: Tensor) -> Tensor:
     """What an adapter gives for each row of a table."""
     with _naming(module, "an adapter"):
+        note_used((*module.parameters(), *module.buffers()))
         return _run(module, _on_rows, {"x": table.float()}, "on the rows of a table")["x"]
 
 
@@ -157,7 +159,8 @@ def _trace(
 ) -> tuple[Stored, Cache | None]:
     """A module's graph, checked against the module unless there are no values to check it with."""
     wanted = _run(module, forward, inputs, "on a trial input")
-    outputs, unused = export(module, forward, inputs, most_rows)
+    outputs, unused, read = export(module, forward, inputs, most_rows)
+    note_used((*read, *module.parameters()))  # any of those that it does not read are named next
     draft.unused += [f"{scope}.{name}" for name in unused]
     values = in_order(outputs.values())
     cache = use_caches(values) if attends else None
@@ -169,6 +172,7 @@ def _trace(
     stored = Stored(outputs)
     if not any(tensor.is_meta for tensor in inputs.values()):
         check_graph(stored, cache, inputs, wanted, rows_alone=most_rows is not None)
+    check_no_reaching(values)
     return stored, cache
 
 

@@ -30,6 +30,7 @@ EXAMPLES = DOCS / "examples"
 SPEAKERS = ["Amber", "Basil", "Clove"]
 CODEBOOKS = 6  # all that the codec's fixture has
 FRAMES = 8
+LAYERS = "local_transformer.layers"
 LOCAL_DATA = load_file(LOCAL / "cases.safetensors")
 TEXT = json.loads((LOCAL / "cases.json").read_text(encoding="utf-8"))["prompts"][0]["fields"]["text"]
 ROWS = LOCAL_DATA["prompt.plain"][:, : 1 + CODEBOOKS]
@@ -171,6 +172,48 @@ def test_modules_as_locals_adapter_and_heads(tmp_path, monkeypatch):
     assert traced == {"local.adapter", "decision.head", "code.head"}
     codes = model.generate(LOCAL_DATA["prompt.stop"], max_frames=24, **GREEDY).codes
     assert torch.equal(codes, LOCAL_DATA["greedy.stop"])
+
+
+@pytest.mark.parametrize(("part", "count", "size"), [("decision.head", 1, 3), ("code.head", 8, 10)])
+def test_a_head_with_other_logits_than_its_choices_is_refused(part, count, size, monkeypatch):
+    built_in = families.RECIPES["moss_tts_delay"]
+
+    def recipe(checkpoint, draft):
+        draft.replace(part, [nn.Linear(48, size)] * count)
+        return built_in(checkpoint, draft)
+
+    monkeypatch.setitem(families.RECIPES, "moss_tts_delay", recipe)
+    with pytest.raises(framekiln.Error, match=f"{part} .* gives {size} logits"):
+        families.prepare(str(LOCAL / "checkpoint"), Options(codec="none"))
+
+
+@pytest.mark.parametrize("outline", [False, True], ids=["build", "dry-run"])
+def test_what_is_loaded_and_then_left_out_is_named(outline, tmp_path, monkeypatch):
+    """The second block leaves the layer scales behind, and the conditioner is never placed."""
+    write_fine_tune(tmp_path / "fine-tune")
+    modeling = runpy.run_path(str(EXAMPLES / "speakers" / "modeling.py"))
+    built_in = families.RECIPES["moss_tts_delay"]
+
+    class Unscaled(nn.Module):
+        def __init__(self, block):
+            super().__init__()
+            self.parts = nn.Sequential(block.input_layernorm, block.self_attn)
+            self.rest = nn.Sequential(block.post_attention_layernorm, block.mlp)
+
+        def forward(self, x):
+            return self.rest(self.parts(x))
+
+    def recipe(checkpoint, draft):
+        config = checkpoint.config
+        first, second = (load(modeling["LocalBlock"](config), checkpoint, f"{LAYERS}.{index}") for index in range(2))
+        draft.replace("local", [first, Unscaled(second)])
+        load(modeling["Conditioner"](config), checkpoint, "conditioner")
+        return built_in(checkpoint, draft)
+
+    monkeypatch.setitem(families.RECIPES, "moss_tts_delay", recipe)
+    notes = families.prepare(str(tmp_path / "fine-tune"), Options(only_frame=True), outline=outline).notes
+    assert "loads conditioner.speakers.weight, conditioner.style.0.bias, " in notes[-1]
+    assert " and 2 more, which no module" in notes[-1]  # after the conditioner's five, the two scales
 
 
 def kernels_of_a_local_step(folder, recipe):

@@ -102,6 +102,7 @@ FORMULAS = {
         lambda m, x: x * (x.pow(2).mean(0, True) + 0.1).rsqrt(),
         "pow mean add rsqrt mul",
     ),
+    "pointwise": (lambda m, x: F.conv1d(x.mT, m.a.weight[..., None]).mT.roll(1, 2) + x.new_ones(WIDTH), None),
     "in place": (in_place, None),
     "constants": (lambda m, x: x.masked_fill(m.gain > 0.5, -torch.inf).softmax(-1) + torch.ones(x.shape), None),
     "complex": (lambda m, x: (x * torch.polar(m.gain, m.gain)).imag.double().cumsum(2), None),
@@ -283,6 +284,29 @@ def test_what_cannot_be_built_gets_its_line_and_cause(compute, cause):
 def test_an_unfit_block_is_refused(compute, message):
     with pytest.raises(framekiln.Error, match=message):
         stack_of(Formula(compute))
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda m, x, at: x + F.pad(x, (0, 0, 8, 0))[:, :-8],
+        lambda m, x, at: F.conv1d(x.mT, m.a.weight[..., None].expand(-1, -1, 3), dilation=8, padding=8).mT,
+        lambda m, x, at: x + x.roll(5, 1),
+        lambda m, x, at: x * torch.where(at.max() > 16, 0.5, 1.0),
+    ],
+    ids=["delay", "dilation", "roll", "longest position"],
+)
+def test_rows_may_not_meet_beyond_the_trials_reach(compute):
+    with pytest.raises(framekiln.Error, match=r"test_modules\.py:.*depends on the other rows"):
+        stack_of(Placed(lambda m, x, at: attend(compute(m, x, at))))
+
+
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_fused_linear_would_drop_a_layers_hook(register):
+    linear = nn.Linear(WIDTH, WIDTH)
+    getattr(linear, register)(lambda *arguments: None)
+    with pytest.raises(framekiln.Error, match="no hooks"):
+        FusedLinear(linear)
 
 
 def test_only_a_block_may_attend():
