@@ -108,19 +108,31 @@ def _own_weights(source: Source, name: str) -> str | None:
 
 
 def _named_weights(source: Source, name: str) -> WeightsFile:
-    """A file or a folder of the repository; failing that, of this machine."""
-    path = user_path(name)
+    """A file or a folder, of the repository or of this machine. Where both have one, `./` means this machine's."""
     own = _own_weights(source, name)
-    if own:
+    local = _local_weights(name)
+    if own and (local is None or local.source.place(local.file) == source.place(own)):
         return WeightsFile(source, own, own)
-    if path.is_file():
-        return WeightsFile(Source(os.fspath(path.parent)), path.name, path.name)
-    if path.is_dir() and (file := usual_file(folder := Source(name))):
-        return WeightsFile(folder, file, f"{folder.label}/{file}")
+    if own and not name.startswith("./"):
+        raise Error(
+            f"--weights {name} is both in {source.name} and in the working folder. For the one here, write ./{name}. "
+            "For the model's, give its whole path, or work from another folder."
+        )
+    if local:
+        return local
     files = weight_files(source)
     within = [file for file in files if PurePosixPath(file).is_relative_to(name)]
     cure = f"Choose from: {listed(within or files)}." if files else "Give a file of tensors."
     raise Error(f"--weights {name} is no file of weights, in {source.name} or on this machine. {cure}")
+
+
+def _local_weights(name: str) -> WeightsFile | None:
+    path = user_path(name)
+    if path.is_file():
+        return WeightsFile(Source(os.fspath(path.parent)), path.name, path.name)
+    if path.is_dir() and (file := usual_file(folder := Source(name))):
+        return WeightsFile(folder, file, f"{folder.label}/{file}")
+    return None
 
 
 def _laion_weights(source: Source) -> WeightsFile:

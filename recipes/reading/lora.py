@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -31,6 +31,7 @@ _FACTOR = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)
 _OWN_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 _BASE_COPY = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _OTHER_METHOD = re.compile(r"lora_|token_adapter|trainable_tokens")
+_SCALING = re.compile("alpha|scal|rslora", re.IGNORECASE)
 _MERGE_IT = "Merge it with peft's merge_and_unload(), and give the result as the model."
 
 
@@ -62,19 +63,26 @@ def laion_changes(name: str, config: Mapping[str, Any], tensors: Mapping[str, St
     settings = _read(name, config, _Laion)
     if settings.format != _LAION_FORMAT:
         raise Error(f"The adapter {name} has the format {settings.format!r}. Of LAION's, {_LAION_FORMAT} is read.")
-    scales = {settings.residual_scale, settings.alpha and settings.rank and settings.alpha / settings.rank} - {None}
-    if len(scales) > 1:
-        raise Error(f"In {CONFIG} of {name}, residual_scale is not alpha / rank. Keep the one that it was trained by.")
-    scale = next(iter(scales), 1.0)
-    assert scale is not None
+    others = [key for key in config if _SCALING.search(key) and key not in _Laion.__struct_fields__]
+    if others and settings.residual_scale is None:
+        raise Error(f"{CONFIG} of {name} sets {listed(others)}, which LAION's does not. Give its residual_scale.")
     modules: dict[str, dict[str, Stored]] = {}
     for key, stored in tensors.items():
         module, _, part = unwrapped(key).rpartition(".")
         modules.setdefault(module, {})[part] = stored
-    return [
-        LowRank(f"{module}.weight", *_factors(name, parts, "a", "b", settings.rank), scale)
-        for module, parts in modules.items()
-    ]
+    changes: list[Change] = []
+    for module, parts in modules.items():
+        down, up = _factors(name, parts, "a", "b", settings.rank)
+        changes.append(LowRank(f"{module}.weight", down, up, _laion_scale(name, settings, down.shape[0])))
+    return changes
+
+
+def _laion_scale(name: str, settings: _Laion, rank: int) -> float:
+    if settings.alpha is None or not rank:
+        return 1.0 if settings.residual_scale is None else settings.residual_scale
+    if settings.residual_scale not in (None, settings.alpha / rank):
+        raise Error(f"In {CONFIG} of {name}, residual_scale is not alpha / rank. Keep the one that it was trained by.")
+    return settings.alpha / rank
 
 
 def peft_changes(name: str, config: Mapping[str, Any], tensors: Mapping[str, Stored]) -> list[Change]:
@@ -131,8 +139,9 @@ def _saved(key: str, stored: Stored, settings: _Peft) -> Saved:
 
 
 def _factored(name: str, module: str, parts: dict[str, Stored], settings: _Peft) -> Iterator[Change]:
-    rank = int(_by_pattern(name, settings.rank_pattern, module, settings.r))
-    alpha = _by_pattern(name, settings.alpha_pattern, module, settings.lora_alpha)
+    spellings = (module, _FACTOR.sub(r"\1", next(iter(parts.values())).name).removeprefix("base_model.model."))
+    rank = int(_by_pattern(name, settings.rank_pattern, spellings, settings.r))
+    alpha = _by_pattern(name, settings.alpha_pattern, spellings, settings.lora_alpha)
     scale = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
     magnitude = parts.pop("magnitude_vector", None)
     bias = parts.pop("B.bias", None)
@@ -149,13 +158,15 @@ def _factored(name: str, module: str, parts: dict[str, Stored], settings: _Peft)
         yield Shift(f"{module}.bias", bias, scale)
 
 
-def _by_pattern(name: str, patterns: Mapping[str, float] | None, module: str, default: float) -> float:
-    """The value of the first pattern that matches the end of a module's name, from a dot on."""
+def _by_pattern(name: str, patterns: Mapping[str, float] | None, spellings: Sequence[str], default: float) -> float:
+    """The value of the first pattern that matches the end of a module's name, from a dot on, wrapped or not."""
     try:
-        matching = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
-        return next(matching, default)
+        for key, value in (patterns or {}).items():
+            if any(re.fullmatch(rf"(.*\.)?({key})", module) for module in spellings):
+                return value
     except re.error as error:
         raise Error(f"{CONFIG} of {name} has a pattern that is no regular expression ({error}). Correct it.") from error
+    return default
 
 
 def _factors(

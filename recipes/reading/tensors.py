@@ -136,6 +136,9 @@ def _open_shards(
     if stale:
         copies = listed(f"{name} in {shard}" for name, shard in stale.items())
         notes.append(f"Not reading second copies, which {index} does not name: {copies}")
+    absent = sorted(homes.keys() - tensors.keys())
+    if absent:
+        notes.append(f"warning: {index} names tensors that are in no shard: {listed(absent)}")
     return tensors
 
 

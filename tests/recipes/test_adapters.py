@@ -151,6 +151,22 @@ def test_an_adapter_of_the_inner_model(base, tmp_path):
     assert_merged(base, [(tmp_path, 1.0)], model)
 
 
+def test_a_pattern_may_name_a_wrapper(tmp_path):
+    wrapped = write_lora(tmp_path / "wrapped", {f"_orig_mod.{QKV}": (192, 64)}, alpha_pattern={f"_orig_mod.{QKV}": 2})
+    plain = write_lora(tmp_path / "plain", {QKV: (192, 64)}, lora_alpha=2)
+    torch.testing.assert_close(read(PLAIN, wrapped).weights, read(PLAIN, plain).weights, atol=0, rtol=0)
+
+
+def test_the_scale_of_laions_form_is_never_passed_over(tmp_path):
+    save_file({f"{QKV}.a": torch.ones(4, 64), f"{QKV}.b": torch.ones(192, 4) / 64}, tmp_path / "adapter.safetensors")
+    wanted = read(PLAIN, (tmp_path, 2.0)).weights
+    (tmp_path / "adapter_config.json").write_text('{"alpha": 8}')
+    torch.testing.assert_close(read(PLAIN, tmp_path).weights, wanted, atol=0, rtol=0)
+    (tmp_path / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8}')
+    with pytest.raises(framekiln.Error, match="sets lora_alpha"):
+        read(PLAIN, tmp_path)
+
+
 def test_an_adapter_that_fits_two_stacks_is_refused(tmp_path):
     with pytest.raises(framekiln.Error, match=r"any of .*local_transformer\.h\.0"):
         read(PLAIN, write_lora(tmp_path, {"h.0.attn.c_attn": (192, 64)}))

@@ -340,3 +340,21 @@ def test_a_part_of_a_checkpoint(tmp_path, outline):
     with pytest.raises(framekiln.Error, match="not integers"):
         part.take_integers("style", 1)
     assert RandomCheckpoint("random", {}).part("codec", {}).take("up", 2, 3).shape == (2, 3)
+
+
+def test_weights_in_the_working_folder_are_not_mistaken_for_the_models(tmp_path, monkeypatch, nano_weights):
+    save_file({name: 2 * tensor for name, tensor in tensors_of(PLAIN).items()}, tmp_path / "model.safetensors")
+    monkeypatch.chdir(tmp_path)
+    assert_equal(read(PLAIN, weights="./model.safetensors").weights["embed.table"], 2 * nano_weights["embed.table"])
+    with pytest.raises(framekiln.Error, match=r"both in .* write \./model\.safetensors"):
+        read(PLAIN, weights="model.safetensors")
+    monkeypatch.chdir(PLAIN)
+    assert_equal(read(PLAIN, weights="model.safetensors").weights, nano_weights)
+
+
+def test_a_tensor_that_only_the_index_has_is_named(tmp_path):
+    tensors = tensors_of(PLAIN)
+    folder = with_tensors(PLAIN, tmp_path, tensors, "one.safetensors")
+    homes = dict.fromkeys((*tensors, "transformer.h.0.ls1.gamma"), "one.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert read(folder).notes[0].endswith("in no shard: transformer.h.0.ls1.gamma")
