@@ -145,6 +145,7 @@ def _facts(bundle: Bundle) -> dict[str, Any]:
         "quantize": plan.quantize,
         "state dtype": plan.decoder.recurrent,
         "context": plan.decoder.context,
+        "speakers": ", ".join(plan.decoder.speakers) or None,
         "codec": plan.codec and plan.codec.source,
         "codec dtype": plan.codec and plan.codec.dtype,
         "prompt": plan.prompt,
@@ -194,7 +195,8 @@ def _measure(bundles: list[Bundle], device: Device | None, seconds: float) -> _M
         _run(bundles, goldens, device, seconds, measured)
     except MisfitError as error:
         measured.outputs = [golden.outputs for golden in goldens]
-        if not shapes and not _equal(*(_decoder_part(golden.inputs) for golden in goldens)):
+        alike = _equal(*(_decoder_part(golden.inputs) for golden in goldens))
+        if not shapes and not (alike and _voices(bundles[0].manifest.plan) == _voices(bundles[1].manifest.plan)):
             measured.incomparable = "they cannot both run here, and were recorded on different inputs"
         if not _equal(*(golden.inputs for golden in goldens)):
             measured.outputs = [_decoder_part(outputs) for outputs in measured.outputs]
@@ -213,12 +215,13 @@ def _run(bundles: list[Bundle], goldens: list[Golden], device: Device | None, se
     """
     place = choose_build(bundles[0], device)[1]
     builds = [choose_build(bundle, place)[0] for bundle in bundles]
-    inputs = _common_inputs([bundle.manifest.plan for bundle in bundles], goldens)
+    plans = [bundle.manifest.plan for bundle in bundles]
+    inputs = _common_inputs(plans, goldens)
     times: list[dict[str, float]] = [{}, {}]
     for side in [0, 1] * (_ROUNDS if seconds else 1):
         executor = compiled_executor(bundles[side], builds[side], place, checking=True)
         if not into.incomparable and not into.outputs[side]:
-            into.outputs[side] = Golden.record(executor, inputs).outputs
+            into.outputs[side] = Golden.record(executor, _with_shared_speakers(inputs, plans, side)).outputs
         if side and not into.checks:
             into.checks = goldens[1].replay(executor)
         for name, time in (step_times(executor, seconds / _ROUNDS) if seconds else {}).items():
@@ -245,6 +248,24 @@ def _common_inputs(plans: list[Plan], goldens: list[Golden]) -> Tensors:
     codec = {name: inputs[name] for name in old if name in new and name.startswith("codec.")}
     alike = all(old[name].shape == new[name].shape for name in codec)
     return _decoder_part(inputs) | (codec if alike else {})
+
+
+def _voices(plan: Plan) -> tuple[str, ...]:
+    """The speakers that golden inputs pick from, by their place."""
+    return plan.decoder.speakers if plan.decoder.conditioned_by_speaker else ()
+
+
+def _with_shared_speakers(inputs: Tensors, plans: list[Plan], side: int) -> Tensors:
+    """A case's first number picks its speaker, in thousandths. Have it pick the same name on both sides."""
+    voices = [_voices(plan) for plan in plans]
+    shared = [name for name in voices[0] if name in voices[1]]
+    if not shared:
+        return inputs
+    rows = inputs["conditioning"].clone()
+    for row in rows:
+        name = shared[int(1000 * row[0].abs()) % len(shared)]
+        row[0] = (voices[side].index(name) + 0.5) / 1000
+    return inputs | {"conditioning": rows}
 
 
 def _decoder_part(tensors: Tensors) -> Tensors:

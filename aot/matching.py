@@ -78,7 +78,8 @@ def compare_stored(bundle: Bundle, prepared: Prepared) -> list[Check]:
         if not torch.equal(found := read(name), wanted):
             rows = zip(torch.atleast_2d(found).split(1024), torch.atleast_2d(wanted).split(1024), strict=True)
             errors += [relative(*pair) for pair in rows]
-    differing = (ours.prompt != theirs.prompt) + sum(
+    differing = (ours.prompt != theirs.prompt) + (ours.decoder.speakers != theirs.decoder.speakers)
+    differing += sum(
         name not in bundle.manifest.files or bundle.file(name).read_bytes() != content
         for name, content in prepared.files.items()
     )

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..runtime.model import Model
 
 _EVAL_OPTIONS = ("eval", "max-wer", "texts", "voice", "transcript", "language", "asr")  # any of them adds the test
+_AGAINST_OPTIONS = ("adapter", "weights", "recipe")
 _DIFF_OPTIONS = ("max-slowdown", "tolerance", "codec-tolerance", "allow-loss", "expect-baseline")
 
 
@@ -21,6 +22,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--framekiln-expect", action="append", metavar="DIGEST", help="Its digest: one for each bundle, in order.")
     add("--framekiln-device", metavar="DEVICE", help="Where to run it: cpu, cuda or cuda:N.")
     add("--framekiln-against", metavar="MODEL", help="Also compare it with this checkpoint's eager model.")
+    add("--framekiln-adapter", action="append", metavar="MODEL[:WEIGHT]", help="A LoRA to merge into that checkpoint.")
+    add("--framekiln-weights", metavar="FILE", help="That checkpoint's weights, where it holds several.")
+    add("--framekiln-recipe", metavar="FILE.py", help="Your own recipe for that checkpoint.")
     add("--framekiln-baseline", metavar="DIR", help="Also compare it with this earlier bundle.")
     add("--framekiln-expect-baseline", metavar="DIGEST", help="The baseline's digest.")
     add("--framekiln-tolerance", type=float, metavar="ERROR", help="On its logits' relative error from the baseline's.")
@@ -40,7 +44,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "framekiln: a check of a bundle given with --framekiln-bundle")
     needs = dict.fromkeys(("against", "baseline", "expect", "markdown", *_EVAL_OPTIONS), "bundle")
-    needs |= dict.fromkeys(_DIFF_OPTIONS, "baseline")
+    needs |= dict.fromkeys(_DIFF_OPTIONS, "baseline") | dict.fromkeys(_AGAINST_OPTIONS, "against")
     for option, needed in needs.items():
         if _option(config, option) is not None and not _option(config, needed):
             raise pytest.UsageError(f"--framekiln-{option} needs --framekiln-{needed}.")
@@ -151,7 +155,8 @@ def _files(config: pytest.Config, bundle: str) -> _Outcome:
 def _verified(config: pytest.Config, bundle: str, against: str | None) -> _Outcome:
     from ..aot.verify import verify
 
-    checks = verify(bundle, against=against, **_keywords(config, bundle))
+    parts = () if against is None else _AGAINST_OPTIONS
+    checks = verify(bundle, against=against, **_keywords(config, bundle, *parts))
     return _Outcome([str(check) for check in checks if not check.passed])
 
 

@@ -4,12 +4,15 @@ import json
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 import torch
 from markdown_it import MarkdownIt
 from msgspec import structs
 from support import CODEC, DOCS, NANO, documented, edit_tensors, edited_bundle, edited_checkpoint
+from support.adapters import write_lora
+from support.speech import BUNDLE
 
 import framekiln
 from framekiln.aot.assembly import Assembly, new_manifest
@@ -18,11 +21,13 @@ from framekiln.aot.comparison import markdown
 from framekiln.aot.comparison.capacity import losses
 from framekiln.aot.eager import eager_executor
 from framekiln.aot.evaluation.words import Normaliser
+from framekiln.aot.matching import compare_stored
 from framekiln.artifacts.bundle import GOLDEN, WEIGHTS, Bundle, describe_file, write_manifest
 from framekiln.artifacts.manifest import Artifact, Build, Target
 from framekiln.artifacts.target import ANY_CPU
 from framekiln.recipes.draft import Options
 from framekiln.recipes.families import prepare
+from framekiln.runtime.execution.weights import WeightReader
 
 CPU = Target("cpu", "Linux", "riscv64", "2.11.0", ("avx2",))
 L4 = Target("cuda", "Linux", "x86_64", "2.11.0", (), "sm_89", "13.0", "13.0")
@@ -315,3 +320,52 @@ def test_the_manuals_pipeline(run, pytester, cpu_bundle, monkeypatch):
     assert "Compiling 0 programs" in printed["build"].err
     assert "run: framekiln eval out/candidate --baseline released" in printed["diff"].out
     assert all((project / "out" / name).stat().st_size for name in ("summary.md", "eval/index.html", "hello.wav"))
+
+
+SPEAKERS_RECIPE = """
+import torch
+from framekiln.recipes.conditioning import with_conditioning
+from framekiln.recipes.models import moss_nano
+
+class Speakers(torch.nn.Embedding):
+    def forward(self, speaker):
+        return super().forward(speaker)
+
+def recipe(checkpoint, draft):
+    table = torch.randn((4, 64), generator=torch.Generator().manual_seed(0))[{rows}]
+    plan = moss_nano.recipe(checkpoint, draft)
+    return with_conditioning(draft, plan, Speakers.from_pretrained(table), speakers=list("{names}"))
+"""
+
+
+def test_speakers_are_compared_by_name(recorded, tmp_path, monkeypatch):
+    def with_speakers(names, rows):
+        (tmp_path / f"{names}.py").write_text(SPEAKERS_RECIPE.format(names=names, rows=rows))
+        return recorded(names, recipe=str(tmp_path / f"{names}.py"))
+
+    def executor(bundle, build, place, checking):
+        return eager_executor(bundle.manifest.plan, place, WeightReader(bundle, place))
+
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    before = with_speakers("abc", [0, 1, 2])
+    mislabelled = with_speakers("bca", [0, 1, 2])
+    grown = with_speakers("dabc", [3, 0, 1, 2])
+    assert framekiln.diff(before, mislabelled).failures == ["the outputs cannot be compared"]
+    theirs = prepare(str(NANO / "checkpoint-safetensors"), Options(codec="none", recipe=str(tmp_path / "bca.py")))
+    assert [check.passed for check in compare_stored(Bundle.open(before), theirs)] == [True, False]
+
+    monkeypatch.setattr("framekiln.aot.diff.choose_build", lambda bundle, device: (None, torch.device("cpu")))
+    monkeypatch.setattr("framekiln.aot.diff.compiled_executor", executor)
+    assert framekiln.diff(before, mislabelled, seconds=0).failures == ["logits differ"]
+    found = framekiln.diff(before, grown, seconds=0)
+    assert found.passed
+    assert "speakers a, b, c -> d, a, b, c" in found.facts
+
+
+def test_the_plugin_verifies_against_a_checkpoint_with_its_adapter(pytester, tmp_path):
+    model = NANO / "checkpoint-safetensors"
+    adapter = write_lora(tmp_path / "lora", {"transformer.h.0.attn.c_attn": (192, 64)})
+    bundle = framekiln.rebind(BUNDLE, model, tmp_path / "tuned", adapter=adapter)
+    options = (f"--framekiln-bundle={bundle}", f"--framekiln-adapter={adapter}", "-k", "against")
+    pytester.runpytest_inprocess(*options, f"--framekiln-against={model}").assert_outcomes(passed=1)
+    pytester.runpytest_inprocess(*options).stderr.fnmatch_lines(["*--framekiln-adapter needs --framekiln-against*"])
