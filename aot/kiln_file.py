@@ -15,6 +15,7 @@ from ..artifacts.controls import check_pins
 from ..artifacts.errors import Error, unknown
 from ..artifacts.manifest import Pins
 from ..artifacts.paths import user_path
+from ..recipes.source import Source
 from .order import Location, Order, check_option
 
 FORMAT = 1
@@ -138,8 +139,6 @@ class _Reader:
             shared["codec"] = self._located(shared["codec"])
         adapters = check_option("adapter", shared.get("adapter", []))
         shared["adapter"] = [(self._located(location), weight) for location, weight in adapters]
-        if "weights" in shared and self._beside(shared["weights"]).is_file():  # or else it is one of the model's files
-            shared["weights"] = self._beside(shared["weights"])
         if "recipe" in shared:
             shared["recipe"] = self._beside(shared["recipe"])
         axes = [axis for axis in _AXES if axis in values]
@@ -152,6 +151,8 @@ class _Reader:
             if unset:
                 raise Error(f"The output names {{{unset[0]}}}, which this bundle does not set. Set it.")
             model = self._located(own.pop("model"))
+            if "weights" in values:
+                shared["weights"] = self._weights(values["weights"], model)
             yield Order.check(model, self._beside(output), **shared, **own)
 
     def _located(self, name: str) -> str:
@@ -162,6 +163,19 @@ class _Reader:
         if user_path(name).exists() or name.startswith((".", "/", "~")):
             raise Error(f"There is no folder {folder}. A relative path starts from this file's folder.")
         return name
+
+    def _weights(self, name: str, model: str) -> str | Path:
+        """A path from the file's folder, or else one of the model's files."""
+        beside = self._beside(name).absolute()
+        if name.startswith((".", "/", "~")):
+            return beside
+        if not beside.exists() or self._path.parent.resolve() == user_path(model).resolve():
+            return name
+        if Source(model).has(name):
+            raise Error(
+                f"{name} is both beside this file and in {model}. Give a path from here: ./{name}, or the model's."
+            )
+        return beside
 
     def _beside(self, name: str) -> Path:
         return user_path(self._path.parent / user_path(name))

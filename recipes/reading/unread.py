@@ -27,4 +27,4 @@ def unread_files(
             yield f"Not using {file} of {other.name}, which differs from the model's config"
     code = [file for file in source.files() if re.fullmatch(r"model\w*\.py", file)]
     if code:
-        yield f"Not running {listed(code)}. If a fine-tune changed the model's code, it needs --recipe."
+        yield f"Not running {listed(code)}. Changes to the model's code count only through --recipe."

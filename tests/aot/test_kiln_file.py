@@ -128,6 +128,22 @@ def test_the_examples_plan_their_models(tmp_path, example, monkeypatch):
     assert all(outline(order) for order in read(tmp_path, text))
 
 
+def test_weights_are_the_models_or_beside_the_file_and_never_either(tmp_path):
+    for name in ("tuned/model.safetensors", "tuned/step-9.pt", "model.safetensors", "later/model.safetensors"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+
+    def weights(name):
+        (order,) = read(tmp_path, f'[[bundle]]\nmodel = "tuned"\noutput = "out"\nweights = "{name}"')
+        return order.options.weights
+
+    assert weights("step-9.pt") == "step-9.pt"
+    for name in ("./model.safetensors", "tuned/model.safetensors", "later"):
+        assert weights(name) == str(tmp_path / name)
+    with pytest.raises(framekiln.Error, match="both beside this file and in"):
+        weights("model.safetensors")
+
+
 def test_the_manual_s_example(tmp_path):
     assert len(read(tmp_path, documented("building.md", "toml"))) == 4
 
