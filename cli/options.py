@@ -15,6 +15,7 @@ from ..runtime.settings.rules import (
     Clips,
     Control,
     Ids,
+    Name,
     Normalizer,
     Opaque,
     PerCodebook,
@@ -87,6 +88,8 @@ def _form(rule: Rule) -> tuple[object, str | None]:
             return str, "X[,X...]"
         case Vector():
             return str, "X,X...|FILE"
+        case Name():
+            return str, None
         case Ids():
             return str, "ID[,ID...]"
         case Control(whole=True):

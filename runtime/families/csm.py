@@ -11,7 +11,7 @@ from ..text.scripts import one_line
 from .speech import Script, SpeechPrompts
 
 _NUMBER = re.compile(r"[0-9]{1,6}")
-_TAG = re.compile(rf"\[({_NUMBER.pattern})\]\s*")
+_TAG = re.compile(rf"\s*\[({_NUMBER.pattern})\]\s*")
 
 
 class CsmPrompts(SpeechPrompts):
@@ -40,6 +40,10 @@ class CsmPrompts(SpeechPrompts):
         if not _NUMBER.fullmatch(name.strip()):
             raise Error(f"Unknown speaker {name!r}. CSM's are numbers: choose from 0, 1, or those of your fine-tune.")
         return name.strip()
+
+    def speaker_tag(self, text: str) -> str:
+        tag = _TAG.match(text)
+        return f"[{tag[1]}]" if tag else ""
 
     def _words(self, text: str, speaker: str) -> np.ndarray:
         assert self.decoder.frames is not None

@@ -24,6 +24,10 @@ class Qwen3TtsPrompts(SpeechPrompts):
     def settings(self) -> tuple[str, ...]:
         return (*super().settings, "streaming_text")
 
+    @property
+    def follows_instructions(self) -> bool:
+        return bool(self.ids["follows_instructions"])
+
     def rows(self, script: Script) -> Tensor:
         ids = self.ids
         opening = self._opening(script)
@@ -82,7 +86,7 @@ class Qwen3TtsPrompts(SpeechPrompts):
         instruction = script.fields.get("instruction", "")
         if not instruction.strip():
             return []
-        if not self.ids["follows_instructions"]:
+        if not self.follows_instructions:
             error = UnknownError(
                 "This checkpoint cannot follow an instruction. Leave it out, or build one of those that can: "
                 "Qwen3-TTS-12Hz-1.7B-CustomVoice and Qwen3-TTS-12Hz-1.7B-VoiceDesign."

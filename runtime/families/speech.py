@@ -76,6 +76,10 @@ class SpeechPrompts(ABC):
         """Those that a text prompt adds to the loop's."""
         return (*TEXT_SETTINGS, *self.fields)
 
+    @property
+    def follows_instructions(self) -> bool:
+        return "instruction" in self.fields
+
     @abstractmethod
     def rows(self, script: Script) -> Tensor:
         """The prompt, int64 [rows, columns]."""
@@ -111,6 +115,10 @@ class SpeechPrompts(ABC):
     def find_speaker(self, name: str) -> str:
         """The model's own spelling of a speaker's name."""
         return self.decoder.speakers[speaker_index(self.decoder, name)]
+
+    def speaker_tag(self, text: str) -> str:
+        """The tag at a text's start that says whose it is, if the family has such tags."""
+        return ""
 
     def cannot_clone(self) -> Error:
         speakers = ", ".join(self.decoder.speakers)

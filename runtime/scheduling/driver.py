@@ -122,8 +122,11 @@ class Driver:
 
     def _check_unblocked(self) -> None:
         """Refuse to wait for a slot that only this thread could free."""
-        if self.scheduler.waits_for_text and not self.scheduler.free_slots and is_only_caller():
-            raise Error("Every slot has a request that waits for more text. Close one, or load with more slots.")
+        if self.scheduler.waits_for_text and is_only_caller():
+            raise Error(
+                "The slots are held by requests that wait for more text. "
+                "Close one and read it to its end, cancel one, or load with more slots."
+            )
 
     def _start_process(self) -> None:
         self._lock = FairLock()

@@ -12,8 +12,8 @@ from .jobs import Job
 from .protocols import Run
 from .requests import ScheduledRequest
 
-# What follows such a place cannot change the tokens before it.
-_SETTLED = regex.compile(r"(?r)(?<=\S)(?= )|(?<=\p{L})(?=[,.!?;:\n，。！？；：、])")
+# What follows such a place cannot change the tokens before it. Of a long row of marks, `Chunk.said` keeps three.
+_SETTLED = regex.compile(r"(?r)(?<=[\p{L}\p{N}].{0,3})(?<=\S)(?= )|(?<=\p{L})(?=[,.!?;:\n，。！？；：、])")
 _PARAGRAPH = regex.compile(r"\S(?=[^\S\n]*+\n\s*?\n\s*+\S)")
 _FULL = 0.75  # the share of a run's room from which the next end of a sentence ends it
 

@@ -71,8 +71,11 @@ class Scheduler(Generic[R]):
 
     @property
     def waits_for_text(self) -> bool:
-        """Whether some slots are taken, and none of them can step until it is fed."""
-        return bool(self._seats) and all(seat.request.job.waiting for seat in self._seats)
+        """Whether nothing can go on until a run is fed: all of them wait, and leave too few slots for another."""
+        if self._delivery.pending or not (self._seats and all(seat.request.job.waiting for seat in self._seats)):
+            return False
+        request = self._next_in_line()
+        return self._free_count() < (request.job.width if request else 1)
 
     @property
     def free_slots(self) -> list[int]:
@@ -119,7 +122,7 @@ class Scheduler(Generic[R]):
                 self._advance(batch)
             elif self._delivery.pending is not None:
                 self._deliver()
-            elif ready or (starved and self.waits_for_text):
+            elif ready or ((starved or urgent) and self.waits_for_text):
                 time.sleep(_PAUSE)
             if worked and not self.idle:
                 self._pacing.end_round(self._open)

@@ -83,10 +83,11 @@ class AudioSink(Sink):
             return spans
         slot = run.slots[0]
         lead = 0 if self._prefix is None else len(self._prefix)
+        stalled = self._mixes and self._job.waiting  # the listener may run dry before a piece of full length is ready
         while decoded.frames < run.length + run.in_flight:
             left = run.length + run.in_flight - decoded.frames
             size = self._piece_size(decoded.frames)
-            if left < size and not run.finish_reason:
+            if left < size and not (run.finish_reason or stalled):
                 break
             if self._prefix is not None and not decoded.frames:  # the codec must hear the clip that they continue
                 spans.append(Span(slot, 0, self._prefix))

@@ -46,7 +46,7 @@ class Delivery:
 def _declared(setting: str) -> tuple[object, object]:
     rule = _RULES[setting]
     name = FIELDS[setting]
-    kind = {str: Prose, list[float]: Numbers}.get(rule.json_type, rule.json_type)  # type: ignore[call-overload]
+    kind = {str: Prose, str | int: Name | int, list[float]: Numbers}.get(rule.json_type, rule.json_type)  # type: ignore[call-overload]
     names = AliasChoices(name, *_SYNONYMS.get(name, ()))
     return kind | None, Field(None, description=rule.help, validation_alias=names)  # type: ignore[operator]
 

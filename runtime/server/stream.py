@@ -3,7 +3,8 @@
 import asyncio
 import io
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -20,6 +21,7 @@ from .errors import RefusalError
 from .log import Entry
 from .requests import FIELDS, Delivery, not_taken, read_data_url, without_boilerplate
 from .service import Service
+from .voices import Description
 
 _SHORT_TEXT = 512  # characters
 _SILENCE = 0.2  # seconds, for a text with nothing to say
@@ -146,16 +148,24 @@ class Stream:
             intake = service.clips
         else:
             intake = service.short_texts if len(text) <= _SHORT_TEXT else service.long_texts
-        described = self._settings.get("instruction") or service.model.manifest.plan.decoder.speakers
+        described = any(self._description) or service.model.manifest.plan.decoder.speakers
         if described and not service.keeps_speaker and self._voice is None and self._keeps_speaker():
             # This may speak, and so run rounds for every request: an interrupt would fail them all.
             self._voice = await service.long_texts.run(self._find_voice, interruptible=False)
         return await intake.run(partial(self._submit, text), discard=_cancel)
 
+    @property
+    def _description(self) -> Description:
+        values = (self._settings.get(name) for name in Description._fields)
+        return Description(*(tuple(value) if isinstance(value, list) else value for value in values))
+
     def _keeps_speaker(self) -> bool:
         """Whether the speaker may not be left to chance. A request with a seed gets what the library gives for it."""
         delivery = self.delivery
         if delivery.clip or "transcript" in self._settings:
+            return False
+        conditioning = self._service.model.manifest.plan.decoder.conditioning
+        if conditioning and conditioning.of_voice and "conditioning" in self._settings:
             return False
         return delivery.in_parts or (bool(delivery.voice) and "seed" not in self._settings)
 
@@ -166,7 +176,8 @@ class Stream:
         if speaker is not None:
             self._settings.setdefault("speaker", speaker)
         if voice is None and self._keeps_speaker():
-            return voices.own(self._settings.get("instruction"), self._settings.get("speaker"))
+            with _in_terms_of_fields():
+                return voices.own(*self._description)
         return voice
 
     def _submit(self, text: str) -> Handle | None:
@@ -179,13 +190,21 @@ class Stream:
         if delivery.speed != 1 and self._takes_speed:
             settings["speed"] = delivery.speed
         try:
-            return self._service.model.submit(text, audio=True, stream=delivery.streamed, keep=False, **settings)
-        except UnknownError as error:
-            if not error.what.startswith("setting"):
-                raise
-            raise not_taken(error.name) from error
+            with _in_terms_of_fields():
+                return self._service.model.submit(text, audio=True, stream=delivery.streamed, keep=False, **settings)
         except NothingToSayError:
             return None
+
+
+@contextmanager
+def _in_terms_of_fields() -> Iterator[None]:
+    """Refuse a setting that the model lacks by the name of its field."""
+    try:
+        yield
+    except UnknownError as error:
+        if not error.what.startswith("setting"):
+            raise
+        raise not_taken(error.name) from error
 
 
 def _cancel(handle: Handle | None) -> None:

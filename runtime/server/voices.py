@@ -7,6 +7,7 @@ import threading
 import unicodedata
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from ...artifacts.errors import Error, unknown
 from ..families.speech import keeps_speaker
@@ -28,6 +29,14 @@ _SAMPLE = "Hello there, it is good to hear from you this morning."
 _SAMPLE_FRAMES = 64  # about 5 s
 
 
+class Description(NamedTuple):
+    """The settings that say who speaks, where no clip does."""
+
+    instruction: object = None
+    speaker: object = None
+    conditioning: object = None
+
+
 class Voices:
     """With a folder, its clips are encoded at the start, and uploads are saved there for all servers that share it.
 
@@ -42,7 +51,7 @@ class Voices:
         self._load = lru_cache(_MOST)(_load)
         self.own = lru_cache(64)(partial(_own_voice, model))
         if DEFAULT not in self.names():
-            self.own(None, None)  # now, so that no request waits for it
+            self.own(*Description())  # now, so that no request waits for it
 
     def names(self) -> list[str]:
         saved = (path.stem for path in self._folder.glob(f"*{SAVED}")) if self._folder else ()
@@ -122,7 +131,7 @@ def _load(path: Path, *version: int) -> Voice:
     return Voice.load(path)
 
 
-def _own_voice(model: Model, instruction: object, speaker: object) -> Voice | None:
+def _own_voice(model: Model, *description: object) -> Voice | None:
     """A voice of the model's choosing, the same on every start: its saying of one sentence, to be cloned.
 
     A model that keeps its speaker by itself needs none.
@@ -132,7 +141,7 @@ def _own_voice(model: Model, instruction: object, speaker: object) -> Voice | No
     if keeps_speaker(plan):
         return None
     with_words = bool(decoder.masked or (plan.prompt and plan.prompt.cloning == "turns"))
-    settings = {name: value for name, value in (("instruction", instruction), ("speaker", speaker)) if value}
+    settings = {name: value for name, value in zip(Description._fields, description, strict=False) if value}
     if with_words and not decoder.masked:  # the sentence must be whole
         settings |= {"min_frames": 1, "max_frames": max(1, min(2 * _SAMPLE_FRAMES, decoder.context // 8))}
     elif not with_words:

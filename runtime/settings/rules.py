@@ -110,6 +110,8 @@ class Text(Rule):
 class Name(Text):
     """A text, or a whole number that stands for its digits."""
 
+    json_type = str | int
+
     def check(self, name: str, value: object) -> str:
         value = _unpacked(value)
         return super().check(name, str(value) if type(value) is int else value)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import assert_within, edited_checkpoint, job_of
 from support.hybrid_models import eager
+from support.server import serving
 
 import framekiln
 from framekiln.recipes.draft import Options
@@ -171,6 +172,20 @@ def test_a_later_chunk_follows_the_first_as_its_turn(model):
     settings = {"temperature": 0, "max_frames": 5}
     codes = model.generate(f"{first}\n\n{TEXT}", **settings).codes
     assert torch.equal(codes[5:], model.generate(TEXT, voice=framekiln.Voice(codes[:5], first), **settings).codes)
+
+
+def test_a_tag_holds_until_the_next(model):
+    def rows(text, **settings):
+        return [branches[0].tolist() for branches in job_of(model, text, settings).prompts]
+
+    assert rows("[1] One.\n\nTwo.\n\n[2]Three.\n\nFour.") == rows("[1]One.\n\n[1]Two.\n\n[2]Three.\n\n[2]Four.")
+
+
+def test_the_server_takes_a_speaker_as_a_number(model):
+    request = {"input": TEXT, "response_format": "pcm", "temperature": 0, "max_frames": 2}
+    with serving(model) as server:
+        assert server.ask(request | {"speaker": 123456}) == server.ask(request | {"speaker": "123456"})
+        assert server.ask(request | {"speaker": 123456}) != server.ask(request)
 
 
 def test_the_generation_config_gives_the_defaults(reference, tmp_path):

@@ -9,6 +9,7 @@ import torch
 from support import assert_replays_equal, assert_within, edited_checkpoint, engine_of, job_of, name_of, tokenizer_of
 from support.hybrid_models import eager
 from support.qwen3_tts import BASE, BOUNDS, CASES, CLIP, CUSTOM, DATA, DESIGN, ROOT, settings_of
+from support.server import serving
 
 import framekiln
 from framekiln.artifacts import controls as layout
@@ -154,6 +155,9 @@ def test_the_predictor_has_settings_of_its_own(models, tmp_path):
         (DESIGN, {"voice": CLIP}, "cannot clone .* instruction"),
         (DESIGN, {"speaker": "ada"}, "Unknown setting for qwen3-tts: 'speaker'"),
         (BASE, {"instruction": "Slowly."}, "cannot follow an instruction.*1.7B-CustomVoice and .*VoiceDesign"),
+        (BASE, {"guidance": 2}, "no instruction for guidance to strengthen"),
+        (BASE, {"neutral": "Birds wait."}, "Set streaming_text to False"),
+        (BASE, {"voice": CLIP, "language": "en", "neutral": {"language": "auto"}}, "both name a language"),
         (BASE, {"voice": [CLIP, CLIP]}, "takes one voice"),
         (BASE, {"voice": framekiln.Voice(torch.zeros((3, 6), dtype=torch.int64))}, "codes alone"),
         (BASE, {"n_vq": 2}, "all 6 codebooks"),
@@ -192,6 +196,17 @@ def test_later_chunks_keep_the_speaker_or_clone_the_first(models):
     codes = models(BASE).generate(text, **settings).codes
     voice = framekiln.Voice(codes[:4], text.partition("\n")[0])
     assert torch.equal(codes[4:], models(BASE).generate("Birds wait for rain.", voice=voice, **settings).codes)
+
+
+def test_the_server_lays_no_voice_of_its_own_over_an_embedding(models):
+    model = models(BASE)
+    embedding = model.encode_voice(CLIP).embedding.tolist()
+    request = {"input": TEXT, "response_format": "pcm", "temperature": 0, "max_frames": 3, "conditioning": embedding}
+    with serving(model) as server:
+        plain = server.ask(request)
+        assert plain[0] == 200 and server.ask(request | {"voice": "alloy"}) == plain
+        status, content = server.ask({"input": TEXT, "voice": "alloy", "speaker": "ada"})
+        assert status == 400 and b"does not take speaker" in content
 
 
 def test_a_frame_only_build_draws_from_the_talkers_hidden_states(tmp_path):

@@ -84,7 +84,7 @@ class SpeechJobs:
             return 0
         if values.max_text_tokens or values.neutral is not None:
             return 0
-        room = self._room() if self._voiced else (self._room() - VOICE_MARKERS) // 2
+        room = self._room() if self._voiced else self._share(self._room())
         return room if room >= _LEAST_ROOM else 0
 
     def _base_script(self, encode: Encode) -> Script:
@@ -164,7 +164,21 @@ class SpeechJobs:
         """The rows that a prompt with no text leaves."""
         return self._plan.decoder.context - len(self._prompt(self._base).branches[0])
 
+    def _share(self, room: int) -> int:
+        """A chunk's, where the rest is for the chunk that is its voice. A turn must fit whole, however slow it is."""
+        return (room - VOICE_MARKERS) // (4 if self._builder.cloning == "turns" else 2)
+
     def _chunks(self, text: str) -> list[Chunk]:
+        """A chunk that starts with no speaker's tag has that of the last one that did."""
+        chunks = []
+        tag = ""
+        for chunk in self._split(text):
+            own = self._builder.speaker_tag(chunk.text)
+            tag = own or tag
+            chunks.append(chunk._replace(speaker=tag) if tag and not own else chunk)
+        return chunks
+
+    def _split(self, text: str) -> list[Chunk]:
         """A family with no budget of its own has its text cut to fit the context, unless it must stay whole."""
         settings = self._settings
         values = self._values
@@ -187,7 +201,7 @@ class SpeechJobs:
             return split_text(reading, rows, 0)
         if not self._voiced:
             alone = len(reading.text) < 64 * room and len(list(reading.blocks())) == 1 and rows(reading.text) <= room
-            room = room if alone else (room - VOICE_MARKERS) // 2  # the rest is for the chunk that is their voice
+            room = room if alone else self._share(room)
         return split_text(reading, rows, room)
 
     def _neutral(self, chunks: int) -> Callable[[Script], Tensor] | None:
@@ -198,7 +212,7 @@ class SpeechJobs:
             return None
         neutral = self._values.neutral
         by_instruction = neutral is None or (isinstance(neutral, Mapping) and "instruction" in neutral)
-        if by_instruction and "instruction" not in builder.settings:
+        if by_instruction and not builder.follows_instructions:
             raise Error(
                 "This model has no instruction for guidance to strengthen. Leave guidance out, or in Python give "
                 "`neutral`, a second prompt."
@@ -212,12 +226,18 @@ class SpeechJobs:
             if stray:
                 raise unknown("prompt field in neutral:", stray[0], allowed)
             fields = read_fields({**settings.given, **neutral}, builder.frames_in)
+            spec = settings.decoder.conditioning
+            moves_voice = builder.voice_row(replace(self._base, fields=fields)) != builder.voice_row(self._base)
+            if spec and spec.of_voice and moves_voice:
+                raise Error("With this model, the request and `neutral` must both name a language, or neither may.")
             return lambda script: builder.rows(replace(script, fields=fields))
         if chunks > 1:
             raise Error(
                 "A neutral text or tensor cannot follow a text that is cut into chunks. Set max_text_tokens to 0."
             )
         if isinstance(neutral, str):
+            if builder.streams_text(self._base):  # both branches read one tape
+                raise Error("A neutral text needs the whole layout. Set streaming_text to False.")
             text = after_transcript(self._base.text, check_text("neutral", neutral))
             fields = read_fields({**settings.given, "instruction": None}, builder.frames_in)
             return lambda script: builder.rows(replace(script, text=text, fields=fields))

@@ -8,11 +8,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_within, free_slots, name_of
+from support import assert_within, free_slots, job_of, name_of, tokenizer_of
 from support.hybrid_models import eager
 from support.qwen3_tts import BASE, BOUNDS, CASES, CLIP, CUSTOM, DATA, ROOT, settings_of
 
 import framekiln
+from framekiln.runtime.scheduling.pacing import Pacing
 
 STREAMED = [case for case in CASES["end_to_end"] if case["settings"]["streaming_text"]]
 LONG = {"seed": 3, "min_frames": 16, "max_frames": 16}
@@ -47,8 +48,10 @@ def test_fed_text_gives_upstreams_audio(models, case, divide):
 def test_any_division_gives_the_audio_of_the_whole_text(models, words, size):
     model = models(CUSTOM)
     text = " ".join(["So", *words])
-    whole = model.speak(text, streaming_text=True, **LONG)
-    pieces = list(model.stream([text[start : start + size] for start in range(0, len(text), size)], **LONG))
+    frames = len(tokenizer_of(model).encode(text)) + 2  # a run that ends before its text cannot name the rest
+    given = {"seed": 3, "min_frames": frames, "max_frames": frames}
+    whole = model.speak(text, streaming_text=True, **given)
+    pieces = list(model.stream([text[start : start + size] for start in range(0, len(text), size)], **given))
     assert torch.equal(joined(pieces), whole.waveform)
     assert [segment for piece in pieces for segment in piece.segments] == list(whole.segments)
 
@@ -91,9 +94,71 @@ def test_waiting_for_what_only_this_thread_could_feed_is_an_error(models, monkey
             handle.feed("The kiln ")
             with pytest.raises(framekiln.Error, match="waits for more text"):
                 list(handle)
-        with pytest.raises(framekiln.Error, match="Every slot has a request that waits"):
+        with pytest.raises(framekiln.Error, match="held by requests that wait"):
             model.speak("Birds wait.")
     assert len(free_slots(model)) == 2
+
+
+def test_a_guided_request_that_lacks_its_second_slot_is_an_error_too(models, monkeypatch):
+    model = models(CUSTOM)
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    with model.submit(**LONG) as handle:
+        handle.feed("The kiln ")
+        next(iter(handle))
+        with pytest.raises(framekiln.Error, match="held by requests that wait"):
+            model.speak("Birds wait.", instruction="Slowly.", guidance=2)
+
+
+def test_a_wait_for_a_slot_to_decode_in_does_not_spin(models, monkeypatch):
+    model = models(CUSTOM)
+    pauses = []
+    with model.submit(**LONG) as first, model.submit(**LONG) as second:
+        for handle in (first, second):
+            handle.feed("The ")
+            next(iter(handle))
+        while model._driver.round():
+            pass
+        monkeypatch.setattr("time.sleep", pauses.append)
+        assert model._driver.run(lambda: model._scheduler.reserve(object())) is None
+    assert pauses
+
+
+def test_frames_are_not_held_back_for_a_longer_piece_while_the_text_stalls(models, monkeypatch):
+    """A GPU's codec mixes streams, and its pieces are as long as the scheduler asks."""
+    monkeypatch.setattr(Pacing, "piece_steps", lambda *_, **__: 16)
+    model = models(CUSTOM)
+    with model.submit(**LONG) as handle:
+        handle.feed("The kiln is ")
+        assert handle._poll() is None
+        (request,) = handle._requests
+        request.sink._mixes = True
+        while model._driver.round():
+            pass
+        assert request.job.waiting and 0 < request.job.runs[0].length < 16
+        samples = sum(piece.waveform.shape[1] for piece in request.pieces)
+        assert samples == request.job.runs[0].length * model.manifest.plan.codec.hop
+
+
+def test_a_row_of_marks_that_the_prompt_cuts_short_loses_no_word(models):
+    text = f"So {'* ' * 16}the birds wait."
+    with models(CUSTOM).submit(seed=0, max_frames=2) as handle:
+        list(handle.pieces(text))
+        (request,) = handle._requests
+    assert request.job.open_tape.entries == job_of(models(CUSTOM), text, {"streaming_text": True}).tapes[0].tolist()
+
+
+def test_a_first_run_that_fills_its_room_is_still_the_voice_of_the_next(models):
+    def first_job(**settings):
+        with models(BASE).submit(seed=0, **settings) as handle:
+            handle.feed("birds " * 100)
+            next(iter(handle))
+            (request,) = handle._requests
+            while models(BASE)._driver.round():
+                pass
+        return request.job
+
+    frames = len(first_job(max_frames=1).chunks[0].text)  # a byte takes about a frame
+    assert len(first_job(min_frames=frames, max_frames=frames).as_voice()["voice"].codes) == frames
 
 
 def test_a_task_feeds_while_another_reads(models):

@@ -79,7 +79,7 @@ def test_a_session_keeps_what_an_update_or_a_response_leaves_out(socket):
 def test_only_the_user_s_own_instructions_reach_the_model(server, socket, submitted, monkeypatch, instructions, wanted):
     own = server.service.voices.own(None)
     monkeypatch.setattr(server.service, "unused_hints", [])
-    monkeypatch.setattr(server.service.voices, "own", lambda _: own)
+    monkeypatch.setattr(server.service.voices, "own", lambda *_: own)
     socket.respond(TEXT, instructions=instructions)
     socket.hear()
     assert submitted[0].get("instruction") == wanted

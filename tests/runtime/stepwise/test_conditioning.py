@@ -19,7 +19,6 @@ RECIPE = """
 import torch
 from framekiln.recipes.conditioning import with_conditioning
 from framekiln.recipes.families import RECIPES
-from framekiln.recipes.modules import conditioner
 
 
 class Conditioner(torch.nn.Module):
@@ -37,7 +36,7 @@ def recipe(checkpoint, draft):
     ids = torch.tensor(PREFIXES) + draft.weight(embed["offsets"])
     given = {"size": plan.decoder.width, "speakers": ["Ann", "Ben"]}
     module = Conditioner(draft.weight(embed["table"])[ids].sum(2))
-    return with_conditioning(draft, plan, conditioner(draft, module, **given), **given)
+    return with_conditioning(draft, plan, module, **given)
 """
 GREEDY = {"temperature": 0, "min_frames": 6, "max_frames": 6}
 WIDTH = 48
