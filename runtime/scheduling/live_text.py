@@ -46,7 +46,10 @@ class LiveText(FedText):
             self._fed = len(settled)
 
     def next_request(self) -> ScheduledRequest[Run] | None:
+        stopped = self._open  # before its text had ended, which decides the pause after it
         self.update()
+        if stopped is not None:
+            self._pause = stopped.last_pause
         while self._open is None and not (self.cancelled or self.exhausted):
             self._text = self._text.lstrip()
             ended = self._ended_part()

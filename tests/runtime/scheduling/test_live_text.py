@@ -204,3 +204,10 @@ def test_a_long_text_goes_on_in_further_runs_and_loses_no_word(models, text, fir
     assert "".join("".join(texts).split()) == "".join(text.split())
     assert len(texts) == 3 and texts[0].endswith(first_ends)
     assert reasons == [None] * (len(reasons) - 1) + ["length"]
+
+
+def test_a_run_that_stops_before_its_text_ends_keeps_the_pause_after_that_text(models):
+    text = "The kiln is warm and birds wait.\n\nRain."
+    given = {"seed": 1, "min_frames": 2, "max_frames": 2}
+    whole = models(CUSTOM).speak(text, streaming_text=True, **given).waveform
+    assert torch.equal(joined(models(CUSTOM).stream(list(text), **given)), whole)
