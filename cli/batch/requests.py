@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...artifacts.errors import Error
 from ...runtime.text.files import read_text_file
+from ..shared import note
 from .journal import Record
 from .tables import field_name, table_rows
 
@@ -24,6 +25,21 @@ class RequestFile(NamedTuple):
     path: Path
     requests: list[Request]
     plain: bool  # whether its lines are just text
+    table: bool = False
+
+    def without_column(self, name: str) -> "RequestFile":
+        """A table less a column that this model has no use for, which is named to the user."""
+        items = [request.item for request in self.requests if not isinstance(request.item, Error)]
+        if not (self.table and any(name in item for item in items)):
+            return self
+        note(f"{self.path}: the column {name!r} is no setting of this model, and is not read.")
+        requests = [
+            request
+            if isinstance(request.item, Error)
+            else request._replace(item={key: value for key, value in request.item.items() if key != name})
+            for request in self.requests
+        ]
+        return self._replace(requests=requests)
 
 
 def read_requests(source: Path) -> RequestFile:
@@ -43,7 +59,7 @@ def read_requests(source: Path) -> RequestFile:
     if not rows:
         raise Error(f"{source} has a header and no rows. Put one request on each row.")
     requests = [_request(number, json.dumps(row, sort_keys=True, default=str), row, source) for number, row in rows]
-    return RequestFile(source, requests, False)
+    return RequestFile(source, requests, False, table=True)
 
 
 def _is_one_json_value(text: str, lines: int) -> bool:

@@ -110,7 +110,8 @@ class _Batch:
         self.settings = with_normalizer(model, settings)
         model.check_settings(audio=audio, **self.settings)
         self._model = model
-        self._file = file
+        lacks_speakers = file.table and not model.manifest.plan.decoder.speakers
+        self._file = file.without_column("speaker") if lacks_speakers else file  # most corpora have one
         self._audio = audio
         # Journals hold this hash, so what an option's default gives must stay out of it.
         given = sorted(item for item in settings.items() if item != ("normalize", "auto"))

@@ -15,6 +15,7 @@ from .tensors import Stored, is_finite, listed
 _Applied = tuple[Adapter, Change]
 _IN_A_LAYER = re.compile(r"\.\d+\.\w+\.")
 _ROOTS = ("", "model.", "model.language_model.")  # what transformers' classes put before a stack's own names
+_MIMI_HALF = re.compile(r"(?<=\.)(encoder|decoder)\.(?=\1_transformer\.)")
 
 
 class Tensors:
@@ -28,7 +29,7 @@ class Tensors:
         self._changes: dict[str, list[_Applied]] = {}
         self._own_names = {tensor.name: short for short, tensor in stored.items()}
         for adapter in adapters:
-            for change in _oriented(_rooted(adapter, name, stored), stored):
+            for change in _oriented(_as_stored(_rooted(adapter, name, stored), stored), stored):
                 self._changes.setdefault(change.target, []).append((adapter, change))
 
     def key(self, name: str) -> str:
@@ -173,6 +174,15 @@ def _rooted(adapter: Adapter, model: str, stored: Mapping[str, Stored]) -> list[
     ((old, new),) = moves.values()
     moved = {change: new + change.target.removeprefix(old) for change in adapter.changes}
     return [replace(change, target=name) if name in stored else change for change, name in moved.items()]
+
+
+def _as_stored(changes: list[Change], stored: Mapping[str, Stored]) -> list[Change]:
+    """transformers holds each of Mimi's transformers within its half, and saves it beside that."""
+    names = {change: _MIMI_HALF.sub("", change.target) for change in changes}
+    return [
+        replace(change, target=name) if name in stored and change.target not in stored else change
+        for change, name in names.items()
+    ]
 
 
 def _oriented(changes: list[Change], stored: Mapping[str, Stored]) -> list[Change]:

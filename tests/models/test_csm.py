@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from support import assert_within, edited_checkpoint, job_of
+from support.adapters import saved_and_merged, trained
 from support.hybrid_models import eager
 from support.server import serving
 
@@ -141,6 +142,13 @@ def test_greedy_codes_and_audio_are_transformers(model, reference, speaker, turn
 def test_a_gpus_are_too(built, reference, speaker, turns):
     bundle = built("csm", reference.folder, device="cuda", dtype="float32", batch=2)
     assert_matches(framekiln.load(bundle), reference, speaker, turns)
+
+
+def test_a_lora_that_reaches_mimi_too_gives_pefts_merged_model(reference, tmp_path):
+    merged = saved_and_merged(trained(tiny_model(), target_modules=["q_proj", "down_proj"]), tmp_path / "lora")
+    tuned = eager(reference.folder, tmp_path, adapters=((str(tmp_path / "lora"), 1.0),))
+    assert_matches(tuned, reference._replace(model=merged), "0", [])
+    assert not torch.equal(tuned.generate(TEXT, **GREEDY).codes, reference.generate("0", TEXT)[0])
 
 
 def test_a_frame_of_zeros_stops(reference, tmp_path):

@@ -159,6 +159,15 @@ def test_the_commands_and_files_of_requests_take_them(model, run, tmp_path, monk
     assert [line["codes"] for line in lines] == [wanted, codes_of(model)]
 
 
+def test_a_tables_speakers_are_passed_over_for_a_model_that_has_none(plain, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("framekiln.cli.running.load_model", lambda *arguments, **options: plain)
+    (tmp_path / "in.csv").write_text(f"text,speaker\n{TEXT},p225\n")
+    options = ["--temperature", 0, "--min-frames", 6, "--max-frames", 6, "--normalize", "none"]
+    printed = run("generate", BUNDLE, "-i", tmp_path / "in.csv", "-o", tmp_path / "out.jsonl", *options)
+    assert "'speaker' is no setting of this model" in printed.err
+    assert json.loads((tmp_path / "out.jsonl").read_text())["codes"] == codes_of(plain)
+
+
 def test_the_server_takes_them_and_offers_the_speakers_as_voices(model):
     request = {"input": TEXT, "response_format": "pcm", **GREEDY}
     with serving(model) as server:
