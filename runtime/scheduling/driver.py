@@ -38,9 +38,8 @@ def check_not_forked(*, on_cpu: bool) -> None:
 
 def is_only_caller() -> bool:
     """Whether this is the program's one thread, apart from our own."""
-    return [thread for thread in threading.enumerate() if not thread.name.startswith("framekiln-")] == [
-        threading.current_thread()
-    ]
+    ours = [thread for thread in threading.enumerate() if thread.name.startswith("framekiln-")]
+    return threading.active_count() - len(ours) <= 1 and threading.current_thread() not in ours
 
 
 def _forked() -> Error:

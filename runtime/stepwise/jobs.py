@@ -37,6 +37,7 @@ class StepwiseJob(Job[Run]):
     tapes: Sequence[Tensor | None] = ()  # of each chunk, if the prompt builder made them
     condition: Condition | None = None
     in_voice: Callable[[int, Voice], ChunkPrompt] | None = None  # a later chunk's, with an earlier as its voice
+    gives_voice: bool = True  # whether the model goes by an earlier chunk at all, and not by a speaker
     clones_turns: bool = False  # whether such a voice needs its transcript, and so must be whole
     rewrite: Callable[[str], tuple[Chunk, Tensor, int]] | None = None  # a longer text's chunk, tape and most frames
     open_tape: OpenTape | None = None
@@ -98,7 +99,7 @@ class StepwiseJob(Job[Run]):
         return self.settings.rule.frames(run.drawn[start:end], self.settings.depth)
 
     def as_voice(self) -> dict[str, object]:
-        voice = self._voice(self.settings.decoder.context // 2) if self.clones_first else None
+        voice = self._voice(self.settings.decoder.context // 2) if self.gives_voice else None
         return {"voice": voice} if voice else {}
 
     def _voice(self, rows: int) -> Voice | None:

@@ -70,7 +70,7 @@ def test_a_transcript_may_be_a_file_however_it_is_saved(run, tmp_path):
 
 
 def test_columns_are_settings(tmp_path, capsys):
-    text = "id,text,Seed,top-p,mono,voice,transcript,speaker\n007,12,7.0,0.5,TRUE,a.wav,1984,Ann\n"
+    text = "id,text,Seed,top-p,mono,voice,transcript,accent\n007,12,7.0,0.5,TRUE,a.wav,1984,Ann\n"
     wanted = {
         "prompt": "12",
         "seed": 7,
@@ -80,7 +80,7 @@ def test_columns_are_settings(tmp_path, capsys):
         "transcript": "1984",
     }
     assert read(tmp_path / "a.csv", text) == [("007", wanted)]
-    assert "not read: 'speaker'" in capsys.readouterr().err
+    assert "not read: 'accent'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

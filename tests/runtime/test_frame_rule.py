@@ -130,7 +130,9 @@ def test_a_rule_that_cannot_run_is_named(toy, changes, fault):
 
 
 def test_an_unknown_prompt_builder_is_refused_before_compiling(checkpoint, tmp_path):
-    with pytest.raises(framekiln.Error, match=r"has absent prompts, and the prompt builders here are moss.*, toy"):
+    with pytest.raises(
+        framekiln.Error, match=r"has absent prompts, and the prompt builders here are csm, .*moss.*, toy"
+    ):
         framekiln.build(checkpoint("all-zero", builder="absent"), tmp_path / "bundle", device="cpu")
 
 

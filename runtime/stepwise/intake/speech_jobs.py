@@ -63,6 +63,7 @@ class SpeechJobs:
             effects=Effects(self._values.speed, self._values.loudness),
             prefix=self._builder.heard(self._base),
             clones_first=not self._voiced,
+            gives_voice=not keeps_speaker(self._plan),
             clones_turns=self._builder.cloning == "turns",
             voice_chunk=next((index for index, chunk in enumerate(leading) if not chunk.brief), len(leading) - 1),
             in_voice=None if self._voiced else lay_out,

@@ -88,7 +88,7 @@ def test_a_request_that_waits_for_text_holds_up_no_other(models):
 
 def test_waiting_for_what_only_this_thread_could_feed_is_an_error(models, monkeypatch):
     model = models(CUSTOM)
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
     with model.submit(**LONG) as first, model.submit(**LONG) as second:
         for handle in (first, second):
             handle.feed("The kiln ")
@@ -101,7 +101,7 @@ def test_waiting_for_what_only_this_thread_could_feed_is_an_error(models, monkey
 
 def test_a_guided_request_that_lacks_its_second_slot_is_an_error_too(models, monkeypatch):
     model = models(CUSTOM)
-    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
     with model.submit(**LONG) as handle:
         handle.feed("The kiln ")
         next(iter(handle))

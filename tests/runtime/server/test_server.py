@@ -137,7 +137,7 @@ def test_speed(server, speed):
 
 @pytest.mark.parametrize("speed", [1.5, 4])
 def test_one_frame_at_speed_is_still_a_sound_file(server, speed):
-    assert decoded(server.ask({"input": TEXT, "speed": speed, "max_frames": 1})[1]).any()
+    assert decoded(server.ask({"input": TEXT, "speed": speed, "max_frames": 1, "seed": 1})[1]).any()
 
 
 def test_voices(server, cpu_nano, voices):
