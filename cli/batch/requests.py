@@ -33,13 +33,11 @@ class RequestFile(NamedTuple):
         if not (self.table and any(name in item for item in items)):
             return self
         note(f"{self.path}: the column {name!r} is no setting of this model, and is not read.")
-        requests = [
-            request
-            if isinstance(request.item, Error)
-            else request._replace(item={key: value for key, value in request.item.items() if key != name})
-            for request in self.requests
-        ]
-        return self._replace(requests=requests)
+        requests = []
+        for number, own_id, content, item in self.requests:
+            kept = item if isinstance(item, Error) else {key: value for key, value in item.items() if key != name}
+            requests.append(Request(number, own_id, content, kept))
+        return RequestFile(self.path, requests, self.plain, self.table)
 
 
 def read_requests(source: Path) -> RequestFile:

@@ -21,7 +21,7 @@ from .errors import RefusalError
 from .log import Entry
 from .requests import FIELDS, Delivery, not_taken, read_data_url, without_boilerplate
 from .service import Service
-from .voices import Description
+from .voices import DESCRIBING
 
 _SHORT_TEXT = 512  # characters
 _SILENCE = 0.2  # seconds, for a text with nothing to say
@@ -155,9 +155,9 @@ class Stream:
         return await intake.run(partial(self._submit, text), discard=_cancel)
 
     @property
-    def _description(self) -> Description:
-        values = (self._settings.get(name) for name in Description._fields)
-        return Description(*(tuple(value) if isinstance(value, list) else value for value in values))
+    def _description(self) -> tuple[object, ...]:
+        values = (self._settings.get(name) for name in DESCRIBING)
+        return tuple(tuple(value) if isinstance(value, list) else value for value in values)
 
     def _keeps_speaker(self) -> bool:
         """Whether the speaker may not be left to chance. A request with a seed gets what the library gives for it."""

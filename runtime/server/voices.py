@@ -7,7 +7,6 @@ import threading
 import unicodedata
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from ...artifacts.errors import Error, unknown
 from ..families.speech import keeps_speaker
@@ -27,14 +26,7 @@ _LONGEST_NAME = 50
 _MOST = 1024
 _SAMPLE = "Hello there, it is good to hear from you this morning."
 _SAMPLE_FRAMES = 64  # about 5 s
-
-
-class Description(NamedTuple):
-    """The settings that say who speaks, where no clip does."""
-
-    instruction: object = None
-    speaker: object = None
-    conditioning: object = None
+DESCRIBING = ("instruction", "speaker", "conditioning")  # the settings that say who speaks, where no clip does
 
 
 class Voices:
@@ -51,7 +43,7 @@ class Voices:
         self._load = lru_cache(_MOST)(_load)
         self.own = lru_cache(64)(partial(_own_voice, model))
         if DEFAULT not in self.names():
-            self.own(*Description())  # now, so that no request waits for it
+            self.own(*[None] * len(DESCRIBING))  # now, so that no request waits for it
 
     def names(self) -> list[str]:
         saved = (path.stem for path in self._folder.glob(f"*{SAVED}")) if self._folder else ()
@@ -141,7 +133,7 @@ def _own_voice(model: Model, *description: object) -> Voice | None:
     if keeps_speaker(plan):
         return None
     with_words = bool(decoder.masked or (plan.prompt and plan.prompt.cloning == "turns"))
-    settings = {name: value for name, value in zip(Description._fields, description, strict=False) if value}
+    settings = {name: value for name, value in zip(DESCRIBING, description, strict=False) if value}
     if with_words and not decoder.masked:  # the sentence must be whole
         settings |= {"min_frames": 1, "max_frames": max(1, min(2 * _SAMPLE_FRAMES, decoder.context // 8))}
     elif not with_words:
