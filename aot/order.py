@@ -158,16 +158,18 @@ def check_option(name: str, value: Any) -> Any:
 
 def _adapter(given: Any) -> tuple[str, float]:
     """An adapter and its weight, from a pair, from `LOCATION:WEIGHT`, or from a location alone."""
-    if isinstance(given, list | tuple) and len(given) == 2:
-        location, weight = given
-    elif user_path(given).exists() or not (
-        weighted := re.fullmatch(r"(.+):\s*([-+.,\d][-+.,\deE]*)", os.fspath(given))
-    ):
-        location, weight = given, 1.0
-    else:
-        location, weight = weighted.groups()
+    is_pair = isinstance(given, list | tuple) and len(given) == 2
+    location, weight = given if is_pair else _split_weight(given)
     user_path(location)
     with suppress(TypeError, ValueError):
         if math.isfinite(float(weight)):
             return os.fspath(location), float(weight)
     raise Error(f"The weight of the adapter {location} must be a number, such as 0.5, not {weight!r}.")
+
+
+def _split_weight(given: Location) -> tuple[Location, str | float]:
+    """A path that exists is taken whole, even if it ends as a weight would."""
+    if user_path(given).exists():
+        return given, 1.0
+    weighted = re.fullmatch(r"(.+):\s*([-+.,\d][-+.,\deE]*)", os.fspath(given))
+    return (weighted[1], weighted[2]) if weighted else (given, 1.0)
