@@ -11,6 +11,7 @@ from .attention import causal
 from .attention.gated import attend_gated
 from .attention.memory import recall
 from .attention.packed import attend_packed
+from .convolution import convolve
 from .linear.matvec import ACTIVATIONS, matvec, normalised
 from .linear.operands import Operands
 from .ops import Ops
@@ -58,6 +59,7 @@ def portable_ops(writes: DeferredWrites, *, engine: bool = False) -> Ops:
         delta_one=delta,
         gated_one=attend_gated,
         recall_one=recall,
+        convolve=convolve,
     )
 
 

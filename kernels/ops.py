@@ -14,6 +14,7 @@ from .attention.causal import Forms, attend, attend_ring, inlined
 from .attention.gated import attend_gated
 from .attention.memory import recall
 from .attention.packed import attend_packed
+from .convolution import convolve
 from .linear.matvec import matvec
 from .linear.operands import Operands
 from .recurrent.delta import delta
@@ -41,6 +42,7 @@ class Ops(NamedTuple):
     delta_one: Callable[..., Tensor]
     gated_one: Callable[..., Tensor]
     recall_one: Callable[..., Tensor]
+    convolve: Callable[..., Tensor]  # batch-invariant if the product that it is given is
 
 
 DEFINITIONS = Ops(
@@ -61,6 +63,7 @@ DEFINITIONS = Ops(
     delta_one=delta,
     gated_one=attend_gated,
     recall_one=recall,
+    convolve=convolve,
 )
 
 
@@ -71,7 +74,13 @@ def for_inductor(device_type: str) -> Callable[[], Ops]:
 
 def cuda_ops() -> Ops:
     from .attention import gated_triton, memory_triton, packed_triton, rows_triton
-    from .linear import matmul_half_triton, matmul_invariant_triton, matmul_packed_triton, matvec_triton
+    from .linear import (
+        convolution_triton,
+        matmul_half_triton,
+        matmul_invariant_triton,
+        matmul_packed_triton,
+        matvec_triton,
+    )
     from .recurrent import delta_rows_triton, delta_triton
     from .sampling import sampler_triton
 
@@ -93,6 +102,7 @@ def cuda_ops() -> Ops:
         delta_one=delta_triton.delta_one,
         gated_one=gated_triton.gated_one,
         recall_one=memory_triton.recall_one,
+        convolve=convolution_triton.half_or_taps,
     )
 
 
@@ -120,4 +130,5 @@ def cpu_ops() -> Ops:
         delta_one=delta,
         gated_one=partial(attend_gated, whole=_cpu_attend_one),
         recall_one=recall,
+        convolve=convolve,
     )

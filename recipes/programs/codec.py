@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...artifacts.manifest import StateKind
-from ...kernels.attention.causal import inlined
-from ...kernels.convolution import gather_taps, pad_end
+from ...kernels.convolution import History, Padded, gather_taps, pad_end, with_history
 from ...kernels.linear.matvec import ACTIVATIONS, normalised
 from ...kernels.linear.operands import Operands, Weight
 from ...kernels.ops import Matmul, Ops
@@ -103,11 +102,12 @@ class Convolution(Definition):
     def state_kind(self, name: str, inputs: Collection[str]) -> StateKind | None:
         return "ring"
 
-    def taps(self, ops: Ops, t: Tensors, x: Tensor, stored: Callable[[Tensor], Tensor] = inlined) -> Tensor:
+    def history(self, t: Tensors) -> History:
+        return History(t["ring"], t["slots"], t["positions"], t["history"], *t["clock"].unbind())
+
+    def taps(self, ops: Ops, t: Tensors, x: Tensor) -> Tensor:
         """For each row of `x`, the rows that the convolution reads: [rows, taps * width]."""
-        rate, repeats_edge = t["clock"].unbind()
-        places = (t["slots"], t["positions"])
-        return gather_taps(x, t["ring"], *places, t["lags"], t["history"], rate, repeats_edge, ops.write, stored)
+        return gather_taps(x, self.history(t), t["lags"], ops.write)
 
 
 @dataclass(frozen=True)
@@ -144,8 +144,10 @@ class SnakeConvolution(Convolution):
     """A snake, and then a causal convolution by `wide` [out, taps, width]."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])), ops.stored)
-        return (ops.matmul_invariant(Operands(taps, Weight(t["wide"].flatten(1)), t["wide_bias"])),)
+        return (ops.convolve(self.padded(ops, t), t["wide"], t["wide_bias"], ops.matmul_invariant),)
+
+    def padded(self, ops: Ops, t: Tensors) -> Padded:
+        return with_history(ops.stored(_snake(t, "wide", t["x"])), self.history(t), t["lags"], ops.write, ops.stored)
 
 
 @dataclass(frozen=True)
@@ -158,11 +160,12 @@ class SnakeUnit(SnakeConvolution):
 
 
 @dataclass(frozen=True)
-class SnakeSamples(Convolution):
+class SnakeSamples(SnakeConvolution):
     """A `SnakeConvolution` to one channel, clamped to [-1, 1]. As a sum, it need not store its taps."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        taps = self.taps(ops, t, ops.stored(_snake(t, "wide", t["x"])), ops.stored)
+        padded = self.padded(ops, t)
+        taps = padded._replace(signal=ops.stored(padded.signal)).taps()
         samples = (taps * t["wide"].flatten()).sum(1, keepdim=True) + t["wide_bias"]
         return (samples.clamp(-1, 1),)
 

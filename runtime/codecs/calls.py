@@ -87,7 +87,7 @@ def tabulate(
         at = end
         end += size
         for index, start, count in call:
-            slot, position, codes = spans[index]
+            slot, position, codes, _ = spans[index]
             rows = table[at : at + count]
             at += count
             rows[:, 1] = slot

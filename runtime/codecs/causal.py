@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..execution.state import State
 from ..execution.transfers import download
 from .calls import Portion, mixed_calls, single_calls, tabulate
 from .causal_encoder import CausalEncoder
+from .primed import PrimedStates
 from .protocol import Span, Waveforms
 from .short_rings import short_rings
 from .speaker import speaker_embedding
@@ -51,6 +52,7 @@ class CausalCodec:
         run = partial(self._decode, executor.routine("codec.decode", state))
         self._calls = {size: graphs.capture(partial(run, self._tables[size])) for size in sizes}
         self._shortens = executor.compiled and not (self.background or self.mixes) and bool(state.tensors)
+        self._primed = PrimedStates([state[name] for name in executor.plan.state_of("codec.decode")])
         if self.background:
             self._stream = torch.cuda.Stream(executor.device, priority=-1)  # a listener waits for what it makes
             weakref.finalize(self, self._stream.synchronize).atexit = False  # before its memory goes to others
@@ -63,17 +65,10 @@ class CausalCodec:
         return self.launch(spans)()
 
     def launch(self, spans: Sequence[Span]) -> Waveforms:
-        spec = self.spec
-        calls = mixed_calls(spans, spec.max_chunk, self._most) if self.mixes else single_calls(spans, spec.max_chunk)
-        counts = [sum(portion.frames for portion in call) for call in calls]
-        sizes = [min(size for size in self._calls if size >= count) for count in counts]
-        table = tabulate(spans, calls, sizes, spec, self._executor.device)
-        if self.background:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            table.record_stream(self._stream)
-        with torch.cuda.stream(self._stream) if self.background else nullcontext():
-            samples = [download(self._call(rows)) for rows in table.split(sizes)]
-        return partial(_waveforms, spec, len(spans), calls, samples)
+        calls, tables = self._arrange([self._prime(span) if span.primes else span for span in spans])
+        with self._beside_steps():
+            samples = [download(self._call(rows)) for rows in tables]
+        return partial(_waveforms, self.spec, len(spans), calls, samples)
 
     def encode(self, waveform: Tensor) -> Iterator[Tensor]:
         return self._loaded_encoder().encode(waveform)
@@ -95,6 +90,34 @@ class CausalCodec:
         if self._encoder is None:
             self._encoder = CausalEncoder(self._executor, self.spec)
         return self._encoder
+
+    def _beside_steps(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self.background else nullcontext()
+
+    def _arrange(self, spans: Sequence[Span]) -> tuple[list[list[Portion]], Sequence[Tensor]]:
+        """The calls that decode these spans, and each one's rows, which are ready on the codec's stream."""
+        spec = self.spec
+        calls = mixed_calls(spans, spec.max_chunk, self._most) if self.mixes else single_calls(spans, spec.max_chunk)
+        counts = [sum(portion.frames for portion in call) for call in calls]
+        sizes = [min(size for size in self._calls if size >= count) for count in counts]
+        table = tabulate(spans, calls, sizes, spec, self._executor.device)
+        if self.background:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            table.record_stream(self._stream)
+        return calls, table.split(sizes)
+
+    def _prime(self, clip: Span) -> Span:
+        """Bring a slot's stream to the end of a clip. Returns a span with nothing left to decode."""
+        assert isinstance(clip.codes, Tensor)
+        with self._beside_steps():
+            restored = self._primed.restore(clip.codes, clip.slot)
+        if not restored:
+            _, tables = self._arrange([clip])
+            with self._beside_steps():
+                for rows in tables:
+                    self._call(rows)
+                self._primed.keep(clip.codes, clip.slot)
+        return Span(clip.slot, len(clip.codes), clip.codes[:0])
 
     def _call(self, rows: Tensor) -> Tensor:
         """The samples [channels, frames * hop] of a table's rows, valid until the next call."""

@@ -27,6 +27,7 @@ class Span(NamedTuple):
     slot: int
     position: int
     codes: Tensor | Drawn
+    primes: bool = False  # they are a clip on the host, which starts the stream and gives an empty waveform
 
 
 Waveforms = Callable[[], list[Tensor]]

@@ -90,7 +90,7 @@ class AudioSink(Sink):
             if left < size and not (run.finish_reason or stalled):
                 break
             if self._prefix is not None and not decoded.frames:  # the codec must hear the clip that they continue
-                spans.append(Span(slot, 0, self._prefix))
+                spans.append(Span(slot, 0, self._prefix, primes=True))
                 decoded.priming = True
             count = left if self._mixes else min(size, left)
             spans.append(Span(slot, lead + decoded.frames, run.on_device(decoded.frames, count)))

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import assert_within
 
+from framekiln.kernels import convolution
 from framekiln.kernels.attention import causal
 from framekiln.kernels.gpus import ARCHITECTURES, TILES
 from framekiln.kernels.linear import matvec
@@ -14,7 +15,12 @@ from framekiln.kernels.linear.operands import Operands, Weight, quantise
 pytest.importorskip("triton")
 
 from framekiln.kernels.attention import rows_triton
-from framekiln.kernels.linear import matmul_half_triton, matmul_invariant_triton, matvec_batch_triton
+from framekiln.kernels.linear import (
+    convolution_triton,
+    matmul_half_triton,
+    matmul_invariant_triton,
+    matvec_batch_triton,
+)
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BFLOAT16 = {"atol": 2**-5, "rtol": 2**-5}  # the definition rounds a gate, its up projection and their product
@@ -25,7 +31,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::Depre
 def seeded_and_interpreted(monkeypatch):
     torch.manual_seed(0)
     if DEVICE == "cpu":  # torch 2.11 refuses to wrap an interpreted kernel
-        for module in (matmul_invariant_triton, matmul_half_triton, matvec_batch_triton, rows_triton):
+        for module in (
+            convolution_triton,
+            matmul_invariant_triton,
+            matmul_half_triton,
+            matvec_batch_triton,
+            rows_triton,
+        ):
             monkeypatch.setattr(module, "wrap_triton", lambda kernel: kernel)
         for name, gpu in ARCHITECTURES.items():  # so that a few rows take several turns, and reach each size of tile
             monkeypatch.setitem(ARCHITECTURES, name, gpu._replace(multiprocessors=2))
@@ -96,6 +108,30 @@ def test_half_precision_matmul(monkeypatch, n, k, norm, rest, activation, int8, 
     for count in (3, 50, rows):
         some = operands._replace(x=operands.x[:count], residual=None if residual is None else residual[:count])
         torch.testing.assert_close(matmul_half_triton.matmul(some).float(), wanted[:count], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("tiles", ["", "sm_75"], ids=["own", "Turing"])
+@pytest.mark.parametrize(
+    ("rows", "n", "width", "taps", "dilation"),
+    [(1, 5, 3, 1, 1), (4, 200, 72, 2, 1), (70, 96, 96, 7, 3), (32, 128, 128, 7, 9)],
+)
+def test_half_precision_convolution(monkeypatch, rows, n, width, taps, dilation, tiles):
+    """Three sequences of `rows`, each after its history. On a GPU, the last gives the same bits alone."""
+    monkeypatch.setenv(TILES, tiles)
+    history = (taps - 1) * dilation
+    signals = random(3, history + rows, width)
+    weight = (random(n, taps, width) / (taps * width) ** 0.5).half()
+    bias = random(n)
+    places = torch.arange(3 * (history + rows), device=DEVICE).view(3, -1)[:, history:].flatten()
+    lags = torch.arange(taps - 1, -1, -1, device=DEVICE) * dilation
+    padded = convolution.Padded(signals.flatten(0, 1), places, lags)
+    found = convolution_triton.half_or_taps(padded, weight, bias, None)
+    factors = (signals.half().double().mT, weight.double().mT)
+    wanted = torch.nn.functional.conv1d(*factors, bias.double(), dilation=dilation)
+    assert_within(found, wanted.mT.flatten(0, 1).float(), 1e-4)
+    if DEVICE == "cuda":  # the interpreter's products are numpy's, whose sums depend on a row's place
+        alone = convolution_triton.half_or_taps(padded._replace(places=places[-rows:].clone()), weight, bias, None)
+        assert torch.equal(alone, found[-rows:])
 
 
 @pytest.mark.gpu

@@ -113,6 +113,31 @@ def test_streams_in_pieces_give_the_whole_decode(prepared, device, monkeypatch, 
     assert_within(torch.cat(pieces, dim=1)[0], DATA[case["expected_waveform"]], TOLERANCE["waveform_abs"])
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_clip_that_speech_continues_is_decoded_once_while_it_is_kept(prepared, device, monkeypatch, mixed):
+    if mixed:
+        monkeypatch.setattr(Executor, "most_sequences", lambda *_: 12)
+    monkeypatch.setattr("framekiln.runtime.codecs.primed._MOST_CLIPS", 2)
+    case = CASES["decode"][1]
+    codes = DATA[case["codes"]]
+    executor = executor_of(prepared, device)
+    decoded = []
+    with executor.active():
+        codec = open_codec(executor, prepared.plan.codec, 2, executor.graphs(False))
+        call = codec._call
+        monkeypatch.setattr(codec, "_call", lambda rows: decoded.append(int(rows[0, 1])) or call(rows))
+        turns = [(11, True), (11, False), (3, True), (11, False), (5, True), (11, False), (3, True)]
+        for turn, (length, is_new) in enumerate(turns):
+            decoded.clear()
+            slot = turn % 2
+            spans = [Span(slot, 0, codes[:length], primes=True), Span(slot, length, codes[length : length + 2])]
+            unheard, heard = codec.decode_many(spans)
+            assert unheard.shape == (1, 0)
+            assert (0 in decoded) == is_new
+            wanted = DATA[case["expected_waveform"]][length * HOP : (length + 2) * HOP]
+            assert_within(heard[0], wanted, TOLERANCE["waveform_abs"])
+
+
 def test_a_voice_has_upstreams_codes_and_embedding(model):
     voice = model.encode_voice(CLIP)
     assert torch.equal(voice.codes, DATA[REFERENCE["codes"]])

@@ -34,7 +34,7 @@ BUCKETS = (1, 2, 16, 32, 64, 128, 256, 512)  # a tile's rule changes only past a
 QUICK_MODELS = ("MOSS-TTS-Nano-100M", "MOSS-TTS-Local-Transformer-v1.5")
 PRODUCTS = (
     "_matmul_kernel", "_half_kernel", "_invariant_kernel", "_rows_kernel", "_rows_attend_kernel", "_packed_kernel",
-    "_gated_kernel", "_bank_read_kernel", "_solve_kernel", "_carry_kernel",
+    "_gated_kernel", "_bank_read_kernel", "_solve_kernel", "_carry_kernel", "_convolution_kernel",
 )  # fmt: skip
 LAUNCH_OPTIONS = ("num_warps", "num_stages")
 # Constants that say which elements a tile holds or what is done to its sums, and not how large it is.
