@@ -68,7 +68,10 @@ def tiling(gpu: Gpu, n: int, width: int) -> Tiling:
     """Among the best of a sweep on an H100."""
     if not gpu.has_tensor_cores:  # a tile's multiply-adds are unrolled, so it is shallow
         return Tiling(64, 64, 16, 8, 2)
-    return Tiling(128, 128 if n % 128 == 0 or n < 128 else 64, 32 if width % 64 else 64, 4, 3)
+    depth = 32 if width % 64 else 64
+    if n % 128 == 0:
+        return Tiling(128, 128, depth, 4, 3)
+    return Tiling(128, 64 if n > 128 else 32 if n > 16 else 16, depth, 4, 4)
 
 
 @triton_op("framekiln::convolve_half", mutates_args=())

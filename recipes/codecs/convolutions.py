@@ -154,8 +154,8 @@ class Convolutions:
 
     def to_samples(self, scope: str, weight: Tensor, bias: Tensor, snake: Snake) -> None:
         """The last convolution, to one channel that is clamped to [-1, 1]. `weight` is [1, in, kernel]."""
-        tensors = {"wide": weight[0].T, "wide_bias": bias, **snake.before("wide")}
-        self._whole("codec.samples", SnakeSamples(), scope, tensors, tensors["wide"].shape)
+        tensors = {"wide": weight.transpose(1, 2), "wide_bias": bias, **snake.before("wide")}
+        self._whole("codec.samples", SnakeSamples(), scope, tensors, tensors["wide"].shape[1:])
 
     def pad_end(self, scope: str, width: int, hop: int, *, repeats_edge: bool = False) -> None:
         """Pad the signal from where the routine's `length` samples end, as a strided convolution's input is padded."""

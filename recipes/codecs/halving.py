@@ -19,6 +19,7 @@ _HALVED = {  # the inputs, by the kind of program
     "SwigluWindowBlock": _BLOCK,
     "ConvNextBlock": ("up", "down"),
     "SnakeConvolution": ("wide",),
+    "SnakeSamples": ("wide",),
     "SnakeUnit": ("wide", "pointwise"),
 }
 

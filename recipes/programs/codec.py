@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...artifacts.manifest import StateKind
-from ...kernels.convolution import History, Padded, gather_taps, pad_end, with_history
+from ...kernels.convolution import History, gather_taps, pad_end, with_history
 from ...kernels.linear.matvec import ACTIVATIONS, normalised
 from ...kernels.linear.operands import Operands, Weight
 from ...kernels.ops import Matmul, Ops
@@ -144,10 +144,9 @@ class SnakeConvolution(Convolution):
     """A snake, and then a causal convolution by `wide` [out, taps, width]."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        return (ops.convolve(self.padded(ops, t), t["wide"], t["wide_bias"], ops.matmul_invariant),)
-
-    def padded(self, ops: Ops, t: Tensors) -> Padded:
-        return with_history(ops.stored(_snake(t, "wide", t["x"])), self.history(t), t["lags"], ops.write, ops.stored)
+        x = ops.stored(_snake(t, "wide", t["x"]))
+        padded = with_history(x, self.history(t), t["lags"], ops.write, ops.stored)
+        return (ops.convolve(padded, t["wide"], t["wide_bias"], ops.matmul_invariant),)
 
 
 @dataclass(frozen=True)
@@ -161,12 +160,10 @@ class SnakeUnit(SnakeConvolution):
 
 @dataclass(frozen=True)
 class SnakeSamples(SnakeConvolution):
-    """A `SnakeConvolution` to one channel, clamped to [-1, 1]. As a sum, it need not store its taps."""
+    """A `SnakeConvolution` to one channel, clamped to [-1, 1]."""
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        padded = self.padded(ops, t)
-        taps = padded._replace(signal=ops.stored(padded.signal)).taps()
-        samples = (taps * t["wide"].flatten()).sum(1, keepdim=True) + t["wide_bias"]
+        (samples,) = super().__call__(ops, t)
         return (samples.clamp(-1, 1),)
 
 

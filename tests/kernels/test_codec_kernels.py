@@ -113,7 +113,7 @@ def test_half_precision_matmul(monkeypatch, n, k, norm, rest, activation, int8, 
 @pytest.mark.parametrize("tiles", ["", "sm_75"], ids=["own", "Turing"])
 @pytest.mark.parametrize(
     ("rows", "n", "width", "taps", "dilation"),
-    [(1, 5, 3, 1, 1), (4, 200, 72, 2, 1), (70, 96, 96, 7, 3), (32, 128, 128, 7, 9)],
+    [(1, 5, 3, 1, 1), (9, 1, 96, 7, 1), (4, 200, 72, 2, 1), (70, 96, 96, 7, 3), (32, 128, 128, 7, 9)],
 )
 def test_half_precision_convolution(monkeypatch, rows, n, width, taps, dilation, tiles):
     """Three sequences of `rows`, each after its history. On a GPU, the last gives the same bits alone."""
