@@ -169,6 +169,8 @@ class Tiling(NamedTuple):
 
 def tiling(queries: int, capacity: int) -> Tiling:
     """One warp a program needs no barriers, and on an H100 that beats every larger tile at every length."""
+    if 16 < capacity <= 24:  # a frame's cache of 16 codes is half empty on average
+        return Tiling(1, 8, 1)
     useful = min(triton.cdiv(capacity, 16), triton.cdiv(2048, queries), 32)
     return Tiling(1 if capacity <= 64 else triton.next_power_of_2(useful), 16, 1)
 

@@ -156,6 +156,10 @@ def _swept(batch: int, n: int, k: int, *, gated: bool) -> Tiling:
         if batch > 128:
             return Tiling(128, 64, 8, 3 if batch > 256 else 4, 0, 128, splits=3)
         return Tiling(64, 64, 4, 5, 4, 128, splits=3) if batch > 64 else Tiling(64, 128, 4, 4, 4, splits=3)
+    if 32 < batch <= 128 and not gated and n == 1024 and k >= 2048:
+        return Tiling(64, 128, 4, 4, 4, splits=3)
+    if 64 < batch <= 128 and k == 1024 and n >= 3072:
+        return Tiling(64, 128, 4, 3, 4)
     if batch > 128 and not gated:
         return Tiling(128, 64, 8, 3, 0, 128)
     if batch > 64:

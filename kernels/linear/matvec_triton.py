@@ -196,12 +196,36 @@ class Tiling(NamedTuple):
     warps: int
 
 
+# For one row of a released model, by the matrix's outputs and columns. These were swept within a whole layer, where a
+# small first tile leaves room for the kernel before it, and they beat the rule below by up to a tenth.
+_IN_A_LAYER = {
+    (2304, 768): Tiling(4, 256, 1),  # Nano
+    (3072, 768): Tiling(4, 256, 1),
+    (1536, 2048): Tiling(4, 1024, 8),  # Local's local transformer
+    (1536, 8960): Tiling(8, 2048, 8),
+    (4096, 1024): Tiling(4, 512, 2),  # Qwen3-TTS's predictor, and its smaller talker
+    (1024, 2048): Tiling(4, 2048, 8),
+    (3072, 1024): Tiling(4, 512, 2),
+    (1024, 3072): Tiling(2, 2048, 4),
+    (4096, 2048): Tiling(2, 1024, 2),  # Qwen3-1.7B, as Local's backbone and the larger talker
+    (6144, 2048): Tiling(2, 512, 1),
+    (2048, 6144): Tiling(4, 2048, 8),
+    (8192, 1024): Tiling(2, 512, 1),  # CSM's depth decoder
+    (1024, 8192): Tiling(2, 2048, 8),
+    (3072, 2048): Tiling(4, 1024, 4),  # and its backbone
+    (8192, 2048): Tiling(2, 512, 1),
+    (2048, 8192): Tiling(4, 2048, 8),
+}
+
+
 def tiling(n: int, k: int, *, gated: bool, centred: bool, paired: bool, quantised: bool) -> Tiling:
     """The tile of the weight that one program reads at a time: among the best of a sweep on an H100.
 
     A rule rather than a tuning run, so that the order of the sums, and with it the output, is the same in every build.
     """
     single = not (paired or quantised)
+    if single and (n, k) in _IN_A_LAYER:
+        return _IN_A_LAYER[n, k]
     if k <= 1024 and single and centred and n >= 1024:
         return Tiling(8 if n >= 3072 else 4, max(256, triton.next_power_of_2(k)), 4)
     if k <= 1024:

@@ -127,10 +127,11 @@ class TracedBlock(Traced):
         return super().operators(ops, t) | own
 
     def resident(self, t: Tensors, matrix: str) -> int | None:
-        """As a built-in block advises, with the last matrix in the place of `down`."""
-        last = [node.kwargs["matrix"] for node in self.parsed.nodes if node.op == "product"][-1]
-        kept = StepBlock("none", 0.0).resident({"keys": t["keys"], "down": t[last]}) if self.step else None
-        return kept if kept is None or matrix == last else 0
+        """As a built-in block advises, with the first matrix in the place of `qkv` and the last in that of `down`."""
+        matrices = [node.kwargs["matrix"] for node in self.parsed.nodes if node.op == "product"]
+        role = {matrices[0]: "qkv", matrices[-1]: "down"}.get(matrix, "out")
+        block = {"keys": t["keys"], "down": t[matrices[-1]]}
+        return StepBlock("none", 0.0).resident(block, role) if self.step else None
 
     def _attention(self, ops: Ops, t: Tensors, qkv: Tensor, *terms: Tensor | float | None, rounded: bool) -> Tensor:
         attend = ops.attend_one if self.step else ops.attend_rows

@@ -14,6 +14,7 @@ from .base import Definition, Tensors, apply
 
 _FRAME_CACHE = 64  # entries
 _RESIDENT = 7 * 10**6  # bytes for each of a few layers. An H100 keeps about half of its 50 MB for any one reader.
+_SMALL = 5 * 10**6  # bytes of `down` in a block that stays in the cache whole
 _RESIDENT_ALONE = 21 * 10**6
 
 
@@ -42,17 +43,17 @@ class Block(Definition):
         return "growing" if "span" in inputs else "ring"
 
     def __call__(self, ops: Ops, t: Tensors) -> tuple[Tensor, ...]:
-        product = self.product(ops)
-        kept = self.resident(t)
-        passing = partial(apply, product, t, eps=self.eps, resident=None if kept is None else 0)
+        product = partial(apply, self.product(ops), t)
+        kept = partial(self.resident, t)
         x = t["x"]
-        qkv = t["projected"] if "projected" in t else passing("qkv", x, "norm1")
-        x = passing("out", self.attention(ops, qkv, t), residual=self.shortcut(ops, t))
-        inner = passing("up", x, "norm2", activation=self.activation)
-        return (apply(product, t, "down", inner, residual=x, resident=kept),)
+        qkv = t["projected"] if "projected" in t else product("qkv", x, "norm1", eps=self.eps, resident=kept("qkv"))
+        attended = self.attention(ops, qkv, t)
+        x = product("out", attended, eps=self.eps, residual=self.shortcut(ops, t), resident=kept("out"))
+        inner = product("up", x, "norm2", eps=self.eps, activation=self.activation, resident=kept("up"))
+        return (product("down", inner, residual=x, resident=kept("down")),)
 
-    def resident(self, t: Tensors) -> int | None:
-        """The bytes of `down` to keep in a GPU's cache, at the expense of the other matrices. None gives no advice."""
+    def resident(self, t: Tensors, matrix: str) -> int | None:
+        """The bytes of a matrix to keep in a GPU's cache, at the expense of the rest. None gives no advice."""
         return None
 
     def product(self, ops: Ops) -> Matmul:
@@ -78,10 +79,16 @@ class StepBlock(Block):
     def product(self, ops: Ops) -> Matmul:
         return ops.matvec
 
-    def resident(self, t: Tensors) -> int | None:
-        """A block with so short a cache is a frame's, and is read again for each code. A small one stays whole."""
-        if t["keys"].shape[2] > _FRAME_CACHE or t["down"].numel() * t["down"].element_size() <= _RESIDENT:
+    def resident(self, t: Tensors, matrix: str) -> int | None:
+        """A block with so short a cache is a frame's, and is read again for each code.
+
+        It keeps part of `down`; or if that is short enough to be fetched while `up` runs, part of `qkv`.
+        """
+        size = t["down"].numel() * t["down"].element_size()
+        if t["keys"].shape[2] > _FRAME_CACHE or size <= _SMALL:
             return None
+        if matrix != ("down" if size > _RESIDENT else "qkv"):
+            return 0
         return _RESIDENT_ALONE if "projected" in t else _RESIDENT
 
     def attention(self, ops: Ops, qkv: Tensor, t: Tensors) -> Tensor:
