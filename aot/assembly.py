@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,10 +14,11 @@ from torch import Tensor
 from .. import __version__
 from ..artifacts.bundle import GOLDEN, WEIGHTS, Bundle, describe_file, write_manifest
 from ..artifacts.errors import Error, VerificationError
-from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest, Target
+from ..artifacts.manifest import FORMAT, Artifact, Build, Check, File, Manifest, Plan, Target
 from ..recipes.families import Prepared
 from ..runtime.execution.executor import Executor, Runner
 from ..runtime.execution.loader import compiled_executor, load_programs
+from ..runtime.execution.variants import Variants
 from ..runtime.execution.weights import WeightReader
 from ..runtime.families.chat import ChatPrompts
 from ..runtime.text.tokenizer import open_tokenizer
@@ -27,6 +29,7 @@ from .checks.verdicts import Verdict
 from .eager import eager_executor, eager_model
 from .verify import require_passed
 
+_CASES = 4  # of the golden inputs
 _ADVICE = "No bundle was written. If the dtype is float16, try bfloat16 or float32; otherwise please report this."
 
 
@@ -37,6 +40,7 @@ class Assembly:
         self.root = root
         self._report = report
         self.files: dict[str, File] = {}
+        self._wrote_weights = False
         self._golden: Golden | None = None
         self._kept_codec = Golden({}, {})
         self._codec_checks: dict[Target, list[Check]] = {}
@@ -62,6 +66,15 @@ class Assembly:
         prepared.weights.clear()
         (self.root / WEIGHTS).chmod(self.root.stat().st_mode & 0o666)  # the library lets only its owner read it
         self._note(WEIGHTS)
+        self._wrote_weights = True
+
+    def add_weights_and_golden(self, prepared: Prepared, device: torch.device) -> None:
+        """The eager model records its results from the weights in memory, while those are written."""
+        weights = dict(prepared.weights)
+        with ThreadPoolExecutor(1) as writer:
+            written = writer.submit(self.add_weights, prepared)
+            self._record(prepared.plan, device, lambda name: weights[name].to(device))
+        written.result()
 
     def copy(self, bundle: Bundle, names: Iterable[str]) -> None:
         for name in names:
@@ -82,7 +95,10 @@ class Assembly:
         """The draft as it stands, with the programs of this manifest's builds."""
         for name in manifest.program_files - self.files.keys():
             self._note(name)
-        return Bundle(self.root, structs.replace(manifest, files=dict(sorted(self.files.items()))))
+        draft = Bundle(self.root, structs.replace(manifest, files=dict(sorted(self.files.items()))))
+        if self._wrote_weights:
+            draft.vouch_for(WEIGHTS)
+        return draft
 
     def try_out(
         self,
@@ -101,7 +117,7 @@ class Assembly:
         if self._golden is None and GOLDEN in self.files:
             self._golden = Golden.read(bundle)
         elif self._golden is None:
-            self._record(eager_executor(plan, device, compiled.weight))
+            self._record(plan, device, compiled.weight)
             compiled.unload(plan.encoder_routines)  # or a GPU would hold it beside the decoder's checks
         assert self._golden is not None
         kept = self._codec_checks.get(build.target, [])
@@ -148,19 +164,22 @@ class Assembly:
             self._add(name, content)
         self._write(structs.replace(manifest, builds=verdict.builds))
 
-    def _record(self, eager: Executor) -> Golden:
+    def _record(self, plan: Plan, device: torch.device, weight: Callable[[str], Tensor]) -> Executor:
+        """Returns the eager model. A CPU takes all the cases in one batch; a GPU saves the memory of those slots."""
+        eager = eager_executor(plan, device, weight, variants=Variants([_CASES]) if device.type == "cpu" else None)
         kept = self._kept_codec
-        inputs = decoder_checks(eager.plan).decoder_inputs(eager.plan) if kept.inputs else make_inputs(eager.plan)
+        inputs = decoder_checks(plan).decoder_inputs(plan) if kept.inputs else make_inputs(plan)
         self._golden = Golden(inputs | kept.inputs, Golden.record(eager, inputs).outputs | kept.outputs)
         self._add(GOLDEN, self._golden.to_bytes())
-        return self._golden
+        return eager
 
     def _record_on_cpu(self, bundle: Bundle, exact: Callable[[], Prepared] | None) -> list[Check]:
         """The golden results of a draft whose programs cannot run here. Returns what int8 changes in them."""
         self._report("Recording the golden results with the eager model, on the CPU")
         cpu = torch.device("cpu")
-        eager = eager_executor(bundle.manifest.plan, cpu, WeightReader(bundle, cpu))
-        outputs = self._record(eager).outputs
+        eager = self._record(bundle.manifest.plan, cpu, WeightReader(bundle, cpu))
+        assert self._golden is not None
+        outputs = self._golden.outputs
         faulty = [name for name, values in outputs.items() if name != "rounding" and not values.isfinite().all()]
         if faulty:
             raise VerificationError(f"The eager model's {faulty[0]} is not finite, so no check could pass. {_ADVICE}")

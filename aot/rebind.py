@@ -61,9 +61,9 @@ def rebind(
         assembly = Assembly(root, report)
         assembly.add_files(prepared)
         assembly.copy(opened, old.program_files)
-        assembly.add_weights(prepared)
         if codec is None and old.plan.codec and prepared.plan.codec == old.plan.codec:
             assembly.keep_codec_of(opened)
+        assembly.add_weights_and_golden(prepared, runnable[0][1])
         builds = [msgspec.structs.replace(build, verification=[]) for build in old.builds]
         exact = partial(read, exact=True) if old.plan.quantize else None
         assembly.finish(new_manifest(prepared, builds), places, exact)

@@ -98,6 +98,10 @@ class Bundle:
         for name in self.manifest.files:
             self.file(name)
 
+    def vouch_for(self, name: str) -> None:
+        """The manifest's checksum was just taken from this file, so it is not hashed again unless it changes."""
+        self._hashed[name] = _standing(self.root / name)
+
     def file(self, name: str, *, quick: bool = False) -> Path:
         """Return the path of a listed file, having checked it.
 
@@ -111,9 +115,8 @@ class Bundle:
         if self.repository and name not in self._hashed:
             self.repository.download(name)
         try:
-            status = path.stat()
-            size = status.st_size
-            standing = (status.st_ino, size, status.st_mtime_ns, status.st_ctime_ns)
+            standing = _standing(path)
+            size = standing[1]
             if self._hashed.get(name) == standing:
                 return path
             if size != record.size:
@@ -257,6 +260,12 @@ def _digest(document: object) -> str:
     Layout does not count. The order of keys does, since a program's inputs are passed by position.
     """
     return hashlib.sha256(json.dumps(document, separators=(",", ":")).encode()).hexdigest()
+
+
+def _standing(path: Path) -> tuple[int, int, int, int]:
+    """What changes if a file is replaced or written to."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _header_digest(path: Path) -> str:
