@@ -234,7 +234,7 @@ class Handle:
         ended = request.done  # before looking at its pieces, which all come before its end
         pieces: Sequence[Piece] = ()
         if request.pieces:
-            piece = _for_caller(request.pieces.popleft())
+            piece = _for_caller(request.take())
             pieces = self._text.relay(piece) if self._text is not None and isinstance(piece, Audio) else [piece]
         elif ended:
             request.raise_if_failed()

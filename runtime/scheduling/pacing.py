@@ -69,14 +69,14 @@ class Pacing(Generic[R]):
         self._round_seconds += (seconds - self._round_seconds) / 4
         soon = self.now + _STARVING
         low = (request for request in requests if request.streamed and (request.dry_at or soon) < soon)
-        self._starving = sum(not request.job.waiting for request in low)
+        self._starving = sum(not (request.job.waiting or request.backpressured) for request in low)
         kept = math.exp(-seconds / _MEMORY)
         self._strained = self._strained * kept + (_MEMORY * (1 - kept) if self._starving else 0.0)
         self._played = self._played * kept + self._starving * _MEMORY * (1 - kept)
         self._fed *= kept
 
     def rest(self) -> None:
-        """No request is left."""
+        """There is no work, so nobody is starving for want of it."""
         self._starving = 0
         self._strained = 0.0
         self._played = 0.0
@@ -96,7 +96,8 @@ class Pacing(Generic[R]):
     def deadline(self, request: Request, run: Run) -> float:
         """When a request's run should next step. A stream with time to spare has no deadline, and so comes last."""
         if request.streamed and request.dry_at is not None:
-            return request.dry_at if request.dry_at < self.now + _HUNGRY else math.inf
+            hungry = request.dry_at < self.now + _HUNGRY and not request.backpressured
+            return request.dry_at if hungry else math.inf
         return self.now + (_DRY if request.streamed and run.length < POLL else _HUNGRY)
 
     def piece_steps(self, request: Request, *, alone: bool) -> int:

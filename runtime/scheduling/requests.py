@@ -14,6 +14,7 @@ from .jobs import Job
 from .protocols import R, R_co, Sink
 
 _MOST_UNREAD = 30.0  # seconds of audio
+_STALLED = 2.0  # seconds without taking a piece, which is longer than one plays for
 
 
 def not_finite() -> Error:
@@ -24,7 +25,7 @@ def not_finite() -> Error:
 
 
 class ScheduledRequest(Generic[R_co]):
-    """One candidate. Its reader, in any thread, takes from `pieces` and looks at `done`.
+    """One candidate. Its reader, in any thread, looks at `pieces` and `done`, and calls `take`.
 
     A `streamed` request is read as it is made: its pieces are hurried, and its chunks go one after another.
     """
@@ -35,7 +36,8 @@ class ScheduledRequest(Generic[R_co]):
         self.streamed = streamed
         self.pieces: deque[Piece] = deque()
         self.gave_pieces = False
-        self.submitted_at = 0.0  # by `time.monotonic`, as is the next
+        self.submitted_at = 0.0  # by `time.monotonic`, as are the next two
+        self._unread_since = 0.0  # from when its reader has had pieces, and taken none
         self.dry_at: float | None = None  # when a listener who plays each piece at once will have played them all
         self.finish_reason: str | None = None
         self.failure: BaseException | None = None  # what broke the scheduler's round, if that is how it ended
@@ -48,9 +50,11 @@ class ScheduledRequest(Generic[R_co]):
 
     @property
     def backpressured(self) -> bool:
-        """Whether its reader has fallen so far behind that it may pause."""
-        if not (self.streamed and self.pieces):
+        """Whether its audio may pause: its reader is far behind, or is asynchronous and has stalled."""
+        if not (self.streamed and self.pieces) or self.dry_at is None:
             return False
+        if self.notify is not None and time.monotonic() - self._unread_since > _STALLED:
+            return True
         return sum(piece.seconds for piece in self.pieces.copy() if isinstance(piece, Audio)) > _MOST_UNREAD
 
     def publish(self) -> float:
@@ -62,9 +66,15 @@ class ScheduledRequest(Generic[R_co]):
         seconds = sum(piece.seconds for piece in pieces if isinstance(piece, Audio))
         if seconds:
             self.dry_at = max(self.dry_at or 0.0, time.monotonic()) + seconds
+        if not self.pieces:
+            self._unread_since = time.monotonic()
         self.pieces.extend(pieces)
         self.wake_reader()
         return seconds
+
+    def take(self) -> Piece:
+        self._unread_since = time.monotonic()
+        return self.pieces.popleft()
 
     def wake_reader(self) -> None:
         if self.notify is not None:

@@ -105,8 +105,8 @@ class Scheduler(Generic[R]):
     def round(self, *, urgent: bool = False) -> bool:
         """Drop what was cancelled, fill free slots, prefill, and advance one batch. Returns whether there was work.
 
-        A stream that is far ahead of its reader pauses. If its slot is wanted or the round is `urgent`, it first ends
-        the chunk that it is in.
+        A stream pauses if its reader is far behind or has stalled. If its slot is wanted or the round is `urgent`, it
+        first ends the chunk that it is in.
         """
         try:
             self._pacing.begin_round()
@@ -124,7 +124,9 @@ class Scheduler(Generic[R]):
                 self._deliver()
             elif ready or ((starved or urgent) and self.waits_for_text):
                 time.sleep(_PAUSE)
-            if worked and not self.idle:
+            if not worked:
+                self._pacing.rest()
+            elif not self.idle:
                 self._pacing.end_round(self._open)
             return worked
         except BaseException as failure:  # an interrupt too: the slots' state is now anyone's guess

@@ -72,6 +72,11 @@ class Streaming(FakeModel):
         job = FakeJob(name=name, steps=steps, prefill=0, prompts=[[ROWS]], chunks=[Chunk(name, max(Boundary), 0.0, [])])
         return Handle(self.driver, [ScheduledRequest(job, AudioSink(job, self.codec), streamed=True)])
 
+    def async_stream(self, name, steps):
+        handle = self.stream(name, steps)
+        handle._requests[0].notify = lambda: None
+        return handle
+
 
 @pytest.fixture
 def clock(monkeypatch):
@@ -161,9 +166,7 @@ def test_a_model_is_overloaded_while_it_cannot_feed_its_listeners(clock):
 def test_streams_with_time_to_spare_wait_for_an_event_loop_that_is_behind(clock, monkeypatch):
     monkeypatch.setattr(pacing, "_MOST_UNDELIVERED", 1)
     model = Streaming(clock, 0.0001, 2, 2)
-    handles = [model.stream(name, 300) for name in "ab"]
-    for handle in handles:
-        handle._requests[0].notify = lambda: None
+    handles = [model.async_stream(name, 300) for name in "ab"]
     for _ in range(50):
         model.driver.round()
     waited_at = handles[0].usage.generated
@@ -172,6 +175,44 @@ def test_streams_with_time_to_spare_wait_for_an_event_loop_that_is_behind(clock,
         list(iter(handle._poll, None))
     model.driver.round()
     assert handles[0].usage.generated > waited_at
+
+
+def test_readers_that_have_stalled_neither_hold_up_a_listener_nor_overload_the_model(clock):
+    model = Streaming(clock, 0.03, 8, 1)  # under 3 s of audio a second
+    stalled = [model.async_stream(name, 900) for name in "abcdefg"]
+    listen(model, clock, {}, lambda: clock.now > 101.5)
+    assert model.scheduler.overloaded
+    listen(model, clock, {}, lambda: False)
+    assert not model.scheduler.overloaded
+    paused_at = [handle.usage.generated for handle in stalled]
+    assert max(paused_at) * FRAME < 6  # what this model makes in the 2 s that a reader may rest
+    listener = {"l": model.async_stream("l", 100)}
+    assert listen(model, clock, listener, lambda: model.scheduler.overloaded) == set()
+    assert listener["l"].done and [handle.usage.generated for handle in stalled] == paused_at
+
+
+def test_a_slow_reader_that_goes_on_loses_no_frame(clock):
+    model = Streaming(clock, 0.03, 1, 1)
+    handle = model.async_stream("s", 300)
+    pieces = []
+    pauses = 0
+    while not handle.done:
+        listen(model, clock, {}, lambda: False)
+        pauses += not handle.done
+        pieces.append(handle._poll())
+    pieces += iter(handle._poll, None)
+    assert pauses > 1
+    assert torch.cat([piece.waveform for piece in pieces], dim=1).tolist() == [list(range(300))]
+
+
+def test_one_stalled_stream_ends_its_chunk_for_a_request_that_wants_a_slot(clock):
+    model = Streaming(clock, 0.03, 3, 1)
+    stalled = [model.async_stream(name, 200) for name in "abc"]
+    listen(model, clock, {}, lambda: False)
+    paused_at = [handle.usage.generated for handle in stalled]
+    clock.sleep(10)
+    model.submit("w", 5).result()
+    assert sum(handle.usage.generated > before for handle, before in zip(stalled, paused_at, strict=True)) == 1
 
 
 def test_a_failure_reaches_a_stream_whose_audio_was_still_in_the_codec(clock, monkeypatch):
