@@ -1,7 +1,7 @@
 """The sinks that any family can use: its codes, and its audio through a codec that streams."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -45,7 +45,7 @@ class AudioSink(Sink):
     """Decodes each chunk as it grows, in the chunk's own slot. The samples are the same in any schedule.
 
     A codec that mixes streams gives the same samples however they are cut, so there the pieces are as long as the
-    scheduler asks. Otherwise they have fixed lengths. `prefix` is codes that the audio continues.
+    scheduler asks. Otherwise they have fixed lengths. `prefix_of` gives the codes that a chunk continues.
     """
 
     def __init__(
@@ -53,14 +53,14 @@ class AudioSink(Sink):
         job: Job[DrawingRun],
         codec: AudioCodec,
         *,
-        prefix: Tensor | None = None,
+        prefix_of: Callable[[int], Tensor | None] = lambda _: None,
         mono: bool = False,
     ) -> None:
         self._job = job
         self._spec = codec.spec
         self._mixes = codec.mixes
         self._aim: int | None = None  # frames
-        self._prefix = prefix
+        self._prefix_of = prefix_of
         self._mono = mono
         self._decoded: dict[int, _Decoded] = defaultdict(_Decoded)
         self._playing = 0  # the chunk whose audio comes next
@@ -82,15 +82,16 @@ class AudioSink(Sink):
         if run.finish_reason == "error":
             return spans
         slot = run.slots[0]
-        lead = 0 if self._prefix is None else len(self._prefix)
+        prefix = self._prefix_of(chunk)
+        lead = 0 if prefix is None else len(prefix)
         stalled = self._mixes and self._job.waiting  # the listener may run dry before a piece of full length is ready
         while decoded.frames < run.length + run.in_flight:
             left = run.length + run.in_flight - decoded.frames
             size = self._piece_size(decoded.frames)
             if left < size and not (run.finish_reason or stalled):
                 break
-            if self._prefix is not None and not decoded.frames:  # the codec must hear the clip that they continue
-                spans.append(Span(slot, 0, self._prefix, primes=True))
+            if prefix is not None and not decoded.frames:  # the codec must hear the clip that they continue
+                spans.append(Span(slot, 0, prefix, primes=True))
                 decoded.priming = True
             count = left if self._mixes else min(size, left)
             spans.append(Span(slot, lead + decoded.frames, run.on_device(decoded.frames, count)))

@@ -1,7 +1,7 @@
 """A job of the stepwise loop, and the sink of a text model's."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -27,12 +27,13 @@ class ChunkPrompt(NamedTuple):
     branches: Branches
     tape: Tensor | None
     condition: Condition | None
+    prefix: Tensor | None  # codes that the audio continues
 
 
 @dataclass(kw_only=True)
 class StepwiseJob(Job[Run]):
     settings: Settings
-    prefix: Tensor | None = None  # codes that the audio continues
+    prefix: Tensor | None = None  # codes that the audio continues, unless an earlier chunk is its voice
     budgets: Sequence[int] = ()  # the most frames of each chunk of a text
     tapes: Sequence[Tensor | None] = ()  # of each chunk, if the prompt builder made them
     condition: Condition | None = None
@@ -41,6 +42,7 @@ class StepwiseJob(Job[Run]):
     clones_turns: bool = False  # whether such a voice needs its transcript, and so must be whole
     rewrite: Callable[[str], tuple[Chunk, Tensor, int]] | None = None  # a longer text's chunk, tape and most frames
     open_tape: OpenTape | None = None
+    prefixes: dict[int, Tensor | None] = field(default_factory=dict, init=False)  # of the chunks that have started
 
     @property
     def rank(self) -> Rank | None:
@@ -81,9 +83,10 @@ class StepwiseJob(Job[Run]):
     def next_request(self) -> Request:
         chunk = len(self.runs)
         branches = self.prompts[chunk]
-        prompt = ChunkPrompt(branches, self.tapes[chunk] if self.tapes else None, self.condition)
+        prompt = ChunkPrompt(branches, self.tapes[chunk] if self.tapes else None, self.condition, self.prefix)
         if chunk and self.in_voice is not None and (voice := self._voice(max(map(len, branches)))):
             prompt = self.in_voice(chunk, voice)
+        self.prefixes[chunk] = prompt.prefix
         settings = replace(self.settings, max_steps=self.budgets[chunk]) if self.budgets else self.settings
         return settings.request(
             *prompt.branches,

@@ -198,6 +198,16 @@ def test_later_chunks_keep_the_speaker_or_clone_the_first(models):
     assert torch.equal(codes[4:], models(BASE).generate("Birds wait for rain.", voice=voice, **settings).codes)
 
 
+def test_a_later_chunks_audio_continues_the_chunk_that_it_clones(models):
+    first = "The kiln is warm today and the clay is on the shelf."
+    second = "Birds wait for rain."
+    settings = {"temperature": 0, "min_frames": 4, "max_frames": 4}
+    voice = framekiln.Voice(models(BASE).generate(first, **settings).codes, first)
+    alone = models(BASE).speak(second, voice=voice, **settings).waveform
+    whole = models(BASE).speak(f"{first}\n\n{second}", **settings).waveform
+    assert torch.equal(whole[:, -alone.shape[1] :], alone)
+
+
 def test_the_server_lays_no_voice_of_its_own_over_an_embedding(models):
     model = models(BASE)
     embedding = model.encode_voice(CLIP).embedding.tolist()

@@ -107,7 +107,7 @@ class Intake:
             return TextSink(job, self.tokenizer, streamed=streamed)
         if codec is None:
             return CodesSink(job)
-        return AudioSink(job, codec, prefix=job.prefix, mono=bool(job.settings.given.get("mono")))
+        return AudioSink(job, codec, prefix_of=job.prefixes.get, mono=bool(job.settings.given.get("mono")))
 
     def _rows_job(self, prompt: object, settings: Settings, given: Mapping[str, object]) -> StepwiseJob:
         decoder = settings.decoder

@@ -61,7 +61,7 @@ class SpeechJobs:
             budgets=[self._budget(chunk) for chunk in chunks],
             chunks=chunks,
             effects=Effects(self._values.speed, self._values.loudness),
-            prefix=self._builder.heard(self._base),
+            prefix=laid_out[0].prefix,
             clones_first=not self._voiced,
             gives_voice=not keeps_speaker(self._plan),
             clones_turns=self._builder.cloning == "turns",
@@ -136,9 +136,8 @@ class SpeechJobs:
                 vector = script.turns[0].embedding
         condition = condition_of(decoder, vector, self._values.speaker, start)
         branches = [builder.rows(script)] if neutral is None else [builder.rows(script), neutral(script)]
-        return ChunkPrompt(
-            [with_prefix(decoder, rows, condition) for rows in branches], builder.tape(script), condition
-        )
+        branches = [with_prefix(decoder, rows, condition) for rows in branches]
+        return ChunkPrompt(branches, builder.tape(script), condition, builder.heard(script))
 
     def _rewrite(self, text: str) -> tuple[Chunk, Tensor, int]:
         """The chunk, the tape and the most frames of a text that has grown."""
