@@ -1,7 +1,6 @@
 """The build: read a checkpoint or a bundle, compile what is missing, and write a checked bundle."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,6 +18,7 @@ from ..artifacts.errors import Error, check_count
 from ..artifacts.manifest import FORMAT, Build, Manifest, Pins, Plan, Target
 from ..recipes.families import Prepared, prepare
 from ..recipes.programs.traced import is_traced
+from ..recipes.reading.unread import leaving_out
 from ..runtime.execution.variants import MOST_STATE
 from ..runtime.pipeline import check_prompts
 from . import machine
@@ -206,10 +206,8 @@ def report_reading(prepared: Prepared, report: Progress) -> None:
         report(f"Using the recipe {prepared.plugin}")
     for line in prepared.notes:
         report(line)
-    unused = prepared.plan.unused
-    if unused:
-        patterns = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in unused)  # one for all numbered layers
-        report(f"Leaving out {len(unused)} {'tensors' if unused[1:] else 'tensor'}: {', '.join(patterns)}")
+    if prepared.plan.unused:
+        report(leaving_out(prepared.plan.unused))
 
 
 def _outline(order: Order) -> Prepared:

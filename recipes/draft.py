@@ -78,6 +78,7 @@ class Draft:
         self.routines: dict[str, list[Call]] = {}
         self.files: dict[str, bytes] = {}
         self.unused: list[str] = []
+        self.notes: list[str] = []  # for the user, on what was passed over in other checkpoints than the model's
         self.superseded: set[str] = set()  # weights that are dropped unless some call still binds them
         self.batches: tuple[int, ...] = (1,)  # unless the user names others
         self._replacements: dict[str, Iterator[nn.Module]] = {}

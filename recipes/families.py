@@ -73,7 +73,7 @@ def prepare(model: str, options: Options, *, random_weights: bool = False, outli
         raise Error(f"{model} has no recurrent state and so no use for --state-dtype. Leave it out.")
     for name in draft.superseded - plan.weights_of(plan.routines):
         del draft.weights[name]
-    notes = tuple(checkpoint.account())
+    notes = (*checkpoint.account(), *draft.notes)
     if unplaced:
         notes += (
             f"warning: the recipe loads {listed(sorted(unplaced))}, which no module in the bundle reads. Unless it "

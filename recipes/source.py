@@ -49,7 +49,7 @@ class Source:
     def within(self, folder: str) -> "Source":
         """The files of one of its folders, under the same label."""
         inner = copy.copy(self)
-        inner.name = f"{self.name}/{folder}"
+        inner.name = f"{self.name.removesuffix('/')}/{folder}"
         inner._prefix = f"{self._prefix}{folder}/"
         inner._lenders = {}
         return inner

@@ -1,12 +1,14 @@
 """Which recipe builds which codec, and where a model's codec is found."""
 
 from collections.abc import Callable
+from pathlib import PurePath
 from typing import NamedTuple
 
 from ...artifacts.errors import Error
 from ...artifacts.manifest import Codec, CodecKind
 from ..checkpoint import Checkpoint, Outline, RandomCheckpoint, StoredCheckpoint
 from ..draft import Draft
+from ..reading.unread import leaving_out
 from ..released import HIGGS_CODEC, open_checkpoint
 from . import higgs, mimi, moss, qwen3_tts
 from .needs import Needs
@@ -48,7 +50,19 @@ def add_codec(model: Checkpoint, draft: Draft, default: str | Checkpoint | None,
     if recipe is None:
         titles = dict.fromkeys(recipe.title for recipe in CODECS.values() if recipe.kind == needs.kind)
         raise Error(f"{codec.name} is not {' or '.join(titles)}. Give the model's own codec, or --codec none.")
-    return recipe.add(Outline(codec) if isinstance(model, Outline) else codec, draft, needs)
+    read = Outline(codec) if isinstance(model, Outline) else codec
+    record = recipe.add(read, draft, needs)
+    if codec is not default:  # the model's own account covers a part of its checkpoint
+        draft.notes += _account(read, model)
+    return record
+
+
+def _account(codec: Checkpoint, model: Checkpoint) -> list[str]:
+    """What was passed over in the codec's checkpoint. The model's account has the files in its own folders."""
+    is_carried = PurePath(codec.name).is_relative_to(model.name)
+    notes = [] if is_carried else codec.account()
+    skipped = codec.untaken()
+    return [*notes, leaving_out(skipped, codec.name)] if skipped else notes
 
 
 def _recipe(codec: Checkpoint, needs: Needs) -> CodecRecipe | None:

@@ -1,4 +1,4 @@
-"""Lines that tell the user which of a checkpoint's files played no part in the build."""
+"""Lines that tell the user which of a checkpoint's files and tensors played no part in the build."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +8,13 @@ from typing import Any
 from ..source import Source
 from .adapters import Adapter
 from .tensors import WeightsFile, listed, weight_files
+
+
+def leaving_out(tensors: Sequence[str], owner: str | None = None) -> str:
+    patterns = dict.fromkeys(re.sub(r"\.\d+\..*", ".*", name) for name in tensors)  # one for all numbered layers
+    count = f"{len(tensors)} {'tensors' if tensors[1:] else 'tensor'}"
+    whose = f" of {owner} that this model has no use for" if owner else ""
+    return f"Leaving out {count}{whose}: {', '.join(patterns)}"
 
 
 def unread_files(

@@ -237,6 +237,19 @@ def test_files_that_are_not_read_are_named(tmp_path, outline):
     assert code.startswith("Not running modeling_nano.py")
 
 
+@BUILD_AND_DRY_RUN
+def test_a_codecs_tensors_and_files_that_are_not_read_are_named_once(tmp_path, outline):
+    codec = shutil.copytree(FIXTURES / "moss-audio-tokenizer-nano" / "checkpoint", tmp_path / "codec")
+    (codec / "tuned.pt").touch()
+    (files,) = prepare(str(PLAIN), Options(codec=str(codec)), outline=outline).notes
+    assert files.endswith("codec: tuned.pt")
+    model = shutil.copytree(FIXTURES / "qwen3-tts" / "checkpoint-custom", tmp_path / "model")
+    (model / "speech_tokenizer" / "tuned.pt").touch()
+    files, tensors = prepare(f"{model}/", Options(), outline=outline).notes
+    assert files.endswith(": speech_tokenizer/tuned.pt")
+    assert f"tensors of {model}/speech_tokenizer " in tensors and "encoder.encoder.layers.*" in tensors
+
+
 @pytest.mark.parametrize(
     ("file", "given", "recorded"),
     [
