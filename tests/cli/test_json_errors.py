@@ -73,7 +73,8 @@ def test_a_name_that_is_not_utf_8_or_is_the_option(run):
     assert run("inspect", "--", "--json", status=2).out == ""
 
 
-def test_a_bundle_for_another_machine(run):
+def test_a_bundle_for_another_machine(run, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "riscv64")
     words = ("generate", FIXTURES / "bundle-format-1", "Hello.", "--device", "cpu", "--json")
     assert json.loads(run(*words, status=2).out)["kind"] == "misfit"
 
