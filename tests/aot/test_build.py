@@ -1,6 +1,7 @@
 """Building, and what a build refuses."""
 
 import shutil
+from functools import partial
 
 import msgspec
 import pytest
@@ -48,7 +49,7 @@ def test_a_failed_check_leaves_the_old_bundle(rebuild, tmp_path, monkeypatch, al
     output = rebuild(tmp_path / "bundle", codec="none")
     before = contents(tmp_path)
     wrong = DEFINITIONS._replace(matvec=lambda *inputs, **options: 1.001 * DEFINITIONS.matvec(*inputs, **options))
-    monkeypatch.setattr(assembly, "eager_executor", lambda *arguments: eager_executor(*arguments, wrong))
+    monkeypatch.setattr(assembly, "eager_executor", partial(eager_executor, ops=wrong))
     for path in (output, tmp_path / "other"):
         with pytest.raises(framekiln.Error, match=r"logits \(batch 1\).*No bundle was written"):
             rebuild(path)
