@@ -54,6 +54,10 @@ class Source:
         inner._lenders = {}
         return inner
 
+    def is_from(self, other: "Source") -> bool:
+        """Whether `within` or `borrowing` relates the two, so that they keep one record of what was opened."""
+        return self.opened is other.opened
+
     def borrowing(self, lender: "Source", files: Iterable[str]) -> "Source":
         """The same source, except that it has these files as `lender` has them, or lacks them as that does."""
         both = copy.copy(self)

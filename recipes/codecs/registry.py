@@ -1,7 +1,6 @@
 """Which recipe builds which codec, and where a model's codec is found."""
 
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import NamedTuple
 
 from ...artifacts.errors import Error
@@ -59,7 +58,7 @@ def add_codec(model: Checkpoint, draft: Draft, default: str | Checkpoint | None,
 
 def _account(codec: Checkpoint, model: Checkpoint) -> list[str]:
     """What was passed over in the codec's checkpoint. The model's account has the files in its own folders."""
-    is_carried = PurePath(codec.name).is_relative_to(model.name)
+    is_carried = codec.source and model.source and codec.source.is_from(model.source)
     notes = [] if is_carried else codec.account()
     skipped = codec.untaken()
     return [*notes, leaving_out(skipped, codec.name)] if skipped else notes

@@ -238,10 +238,13 @@ def test_files_that_are_not_read_are_named(tmp_path, outline):
 
 
 @BUILD_AND_DRY_RUN
-def test_a_codecs_tensors_and_files_that_are_not_read_are_named_once(tmp_path, outline):
+def test_a_codecs_tensors_and_files_that_are_not_read_are_named_once(tmp_path, outline, monkeypatch):
     codec = shutil.copytree(FIXTURES / "moss-audio-tokenizer-nano" / "checkpoint", tmp_path / "codec")
     (codec / "tuned.pt").touch()
     (files,) = prepare(str(PLAIN), Options(codec=str(codec)), outline=outline).notes
+    assert files.endswith("codec: tuned.pt")
+    monkeypatch.chdir(shutil.copytree(PLAIN, tmp_path / "here"))
+    (files,) = prepare(".", Options(codec="../codec"), outline=outline).notes
     assert files.endswith("codec: tuned.pt")
     model = shutil.copytree(FIXTURES / "qwen3-tts" / "checkpoint-custom", tmp_path / "model")
     (model / "speech_tokenizer" / "tuned.pt").touch()
