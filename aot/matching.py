@@ -49,6 +49,7 @@ def read_like(
         weights=None if weights is None else check_option("weights", weights),
         recipe=None if recipe is None else check_option("recipe", recipe),
         traced=tuple(plan.programs.values()),
+        tabulate_qkv=any("projected" in program.inputs for program in plan.programs.values()),
     )
     prepared = prepare(os.fspath(model), options)
     if exact:

@@ -54,6 +54,7 @@ class Options:
     weights: str | None = None  # the file of weights, where a repository holds several
     recipe: str | None = None  # a Python file, in place of the model type's recipe
     traced: tuple[Program, ...] = field(default=(), compare=False, repr=False)  # a bundle's, which need no new trial
+    tabulate_qkv: bool = True  # whether the first local layer looks up its q, k and v; a rebind does as its bundle did
     limits: list[int] = field(default_factory=list, init=False, compare=False, repr=False)  # that the recipe has named
 
     def context_within(self, longest: int, usual: int = 2048) -> int:

@@ -19,7 +19,7 @@ from .modules.attention import Cache
 from .programs import Block, Definition, Embed, Head, Norm, StepBlock, apply
 from .programs.masked import PackedBlock
 from .programs.traced import TracedBlock, TracedHead
-from .programs.transformer import BackboneHead
+from .programs.transformer import BackboneHead, FirstStepBlock
 
 _PACKED = {"sequences": Dimension(typical=2, most=64, gpu_only=True)}  # parts of prompts that share a call
 _PROJECTION = ("norm1", "qkv")  # the weights that a table of q, k and v stands in for
@@ -49,6 +49,10 @@ def embedding(draft: Draft, scope: str, tables: Sequence[Tensor], dtype: torch.d
 
 def plain_block(activation: str, eps: float, step: bool) -> Definition:
     return StepBlock(activation, eps) if step else Block(activation, eps)
+
+
+def _first_block(activation: str, eps: float, step: bool) -> Definition:
+    return FirstStepBlock(activation, eps)
 
 
 @dataclass(frozen=True)
@@ -102,12 +106,11 @@ class Stack:
         self._capacity = capacity
         self._most_rows = most_rows or capacity
         self._layers: list[_Stored] = []
-        self._only_layer: Layer | None = None
+        self._first_layer: Layer | None = None
         rope = draft.add_weights(scope, {} if frequencies is None else {"frequencies": frequencies})
         draft.superseded.update(rope.values())
         for index, given in enumerate(draft.replacements(scope) or layers):
             layer_scope = f"{scope}.{index}"
-            self._only_layer = None
             if not isinstance(given, Layer | Mapping):
                 self._layers.append(self._trace(layer_scope, given))
                 continue
@@ -120,14 +123,14 @@ class Stack:
             cache = Cache(shape.kv_heads, shape.head_size)
             self._layers.append(_Stored(layer_scope, bare, weights, cache, layer.block is plain_block))
             if index == 0:
-                self._only_layer = layer
+                self._first_layer = layer
         if not self._layers:
             raise Error(f"The recipe gives {scope} no layers. Give one or more.")
 
     def tabulate(self, inputs: Tensor) -> Tensor | None:
-        """The q, k and v of each of these rows, if the stack has one plain layer and so can look them up instead."""
-        layer = self._only_layer
-        if layer is None or layer.block is not plain_block:
+        """The first layer's q, k and v of each of these rows, if it is plain and so can look them up instead."""
+        layer = self._first_layer
+        if layer is None or layer.block is not plain_block or not self._draft.options.tabulate_qkv:
             return None
         tensors = {**layer.tensors, **layer.exact}
         projection = {name: tensor.float() for name, tensor in tensors.items() if name.startswith(_PROJECTION)}
@@ -141,9 +144,11 @@ class Stack:
         """Calls that take one new row of each sequence in a batch; if `projected`, with its tabulated q, k and v."""
         if not projected:
             return [self._call(stored, "step", step=True) for stored in self._layers]
-        (stored,) = self._layers
-        weights = {key: name for key, name in stored.weights.items() if not key.startswith(_PROJECTION)}
-        return [self._call(stored._replace(weights=weights), "table_step", step=True, projected=True)]
+        first, *later = self._layers
+        weights = {key: name for key, name in first.weights.items() if not key.startswith(_PROJECTION)}
+        layer = replace(first.layer, block=_first_block) if later else first.layer
+        looked_up = self._call(first._replace(layer=layer, weights=weights), "table_step", step=True, projected=True)
+        return [looked_up, *(self._call(stored, "step", step=True) for stored in later)]
 
     def packed(self, count: Dimension, bounds: Dimension) -> list[Call]:
         """Calls that take `count` rows of whole sequences, end to end, in which every row sees its whole sequence."""

@@ -19,7 +19,7 @@ from .torch_tensorrt import ROUTE, Ranges
 NAME = "tensorrt"
 SUFFIX = ".engine"
 NATIVE = True
-_KINDS = ("Block", "StepBlock", "Adapter", "Head", "TracedBlock", "TracedHead")
+_KINDS = ("Block", "StepBlock", "FirstStepBlock", "Adapter", "Head", "TracedBlock", "TracedHead")
 _LONGEST_SORT = 3840
 _ROUTES = ("onnx", "torch-tensorrt")
 

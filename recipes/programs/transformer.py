@@ -96,6 +96,15 @@ class StepBlock(Block):
 
 
 @dataclass(frozen=True)
+class FirstStepBlock(StepBlock):
+    """A step from `projected` in the first of several layers, which leaves the others their share of the cache."""
+
+    def resident(self, t: Tensors, matrix: str) -> int | None:
+        size = super().resident(t, matrix)
+        return size and min(size, _RESIDENT)
+
+
+@dataclass(frozen=True)
 class Norm(Definition):
     eps: float
 

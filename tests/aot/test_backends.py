@@ -141,7 +141,7 @@ def test_auto_passes_over_a_back_end_that_is_wrong(text_checkpoint, tmp_path, mo
     ("folder", "dtype", "batch", "programs"),
     [
         (NANO, "float16", 1, {"local.table_step"}),
-        (LOCAL, "bfloat16", 3, {"local.adapter"}),
+        (LOCAL, "bfloat16", 3, {"local.adapter", "local.table_step"}),
         (V15, "bfloat16", 2, {"local.table_step"}),
     ],
     ids=["nano", "local", "v1.5"],
