@@ -42,11 +42,30 @@ class Graphs:
         self.enabled = enabled and device.type == "cuda"
         if self.enabled:
             self._stream = torch.cuda.Stream(device)
+            self._branch = torch.cuda.Stream(device)
             self._pool = torch.cuda.graph_pool_handle()
 
     def apart(self) -> "Graphs":
         """Graphs like these with a pool of their own, which may therefore run at the same time."""
         return Graphs(self._device, self.enabled, self._overlapping)
+
+    def beside(self, function: Callable[[], Result]) -> Callable[[], Result]:
+        """Start `function` on a branch of the graph that is being captured. What this returns joins the branch.
+
+        What it reads must stay alive and unchanged until then. With graphs disabled, it runs at once.
+        """
+        if not self.enabled:
+            result = function()
+            return lambda: result
+        self._branch.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._branch):
+            result = function()
+
+        def join() -> Result:
+            torch.cuda.current_stream().wait_stream(self._branch)
+            return result
+
+        return join
 
     def capture(self, function: Callable[[], Result]) -> Callable[[], Result]:
         """`function` must read its inputs from tensors that stay in place. It runs once, to warm up.

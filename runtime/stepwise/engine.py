@@ -131,7 +131,7 @@ class Engine:
         largest = min(size for size in batches if size >= self.capacity)
         sizes = sorted((size for size in batches if size <= largest), reverse=True)  # the rest fit the first's memory
         self._steps = {
-            (size, variant): Step(executor, self.state, self.slots, size, pins, self._backbone(executor, size))
+            (size, variant): Step(executor, graphs, self.state, self.slots, size, pins, self._backbone(executor, size))
             for size, (variant, pins) in product(sizes, enumerate(variants.sampling))
         }
         self._depths = self.slots.rule.depths()

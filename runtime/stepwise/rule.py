@@ -31,9 +31,9 @@ class StepRule:
         self.truncates = bool(frames and frames.truncates)
         self.masks_stop = decoder.stop_is_extra_id
         self.taped = _places(self.columns, "tape")
-        self._constant = _places(self.columns, "constant")
-        self._drawn = _places(self.columns, "drawn")
-        self._code_columns = {channel: place for place, channel in self._drawn.items() if channel >= self.first_code}
+        self.constant = _places(self.columns, "constant")
+        self.drawn = _places(self.columns, "drawn")
+        self._code_columns = {channel: place for place, channel in self.drawn.items() if channel >= self.first_code}
         self.code_ids = min(decoder.columns[place] for place in self._code_columns.values())  # with the pad code
 
     def depths(self) -> list[int]:
@@ -68,22 +68,12 @@ class StepRule:
         for channel, place in self._code_columns.items():
             seen[channel].scatter_(0, rows[:, place], layout.IN_PROMPT)
 
-    def next_rows(self, codes: Tensor, tape: Tensor | None) -> Tensor:
-        """The rows [batch, columns] after `codes` [batch, channels] and `tape` [batch, taped columns].
-
-        Where each drawn column has its channel's place, the rows are `codes` itself, changed in place.
-        """
-        drawn = self._drawn
-        if len(self.columns) == self.channels and all(place == channel for place, channel in drawn.items()):
-            rows = codes
-        else:
-            rows = torch.stack([codes[:, drawn.get(place, 0)] for place in range(len(self.columns))], dim=1)
-        for place, value in self._constant.items():
-            rows[:, place].fill_(value)
-        if tape is not None:
-            for index, place in enumerate(self.taped):
-                rows[:, place].copy_(tape[:, index])
-        return rows
+    def fed_back(self, codes: Tensor) -> Tensor:
+        """Of `codes` [batch, channels], those of the next row's `drawn` columns. As a rule that takes no copy."""
+        channels = list(self.drawn.values())
+        if channels == list(range(channels[0], self.channels)):
+            return codes[:, channels[0] :]
+        return torch.stack([codes[:, channel] for channel in channels], dim=1)
 
 
 def _places(columns: Sequence[Column], source: str) -> dict[int, int]:

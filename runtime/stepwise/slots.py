@@ -1,6 +1,7 @@
 """Per-request state, in fixed slots on the device, so that requests come and go while a graph stays valid."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -68,6 +69,11 @@ class Slots:
         self._first_stop = torch.zeros(count, dtype=torch.int64, device=device)  # the position from which it may stop
         self._channels = torch.arange(channels).to(device)
         self._generated = torch.tensor(layout.GENERATED, dtype=torch.uint8, device=device)
+        ids = partial(torch.tensor, dtype=torch.int64, device=device)
+        self._drawn_places = ids(list(self.rule.drawn))
+        self._taped_places = ids(list(self.rule.taped))
+        self._constant_places = ids(list(self.rule.constant))
+        self._constants = ids(list(self.rule.constant.values()))
 
     def fill(self, slot: int, request: Request, rows: Tensor) -> None:
         """Start a branch at the last of its prompt `rows`. The earlier ones are prefill's business."""
@@ -97,14 +103,25 @@ class Slots:
         for index, place in enumerate(self.rule.taped if awaited else ()):
             self.rows[slot, place].copy_(tape[0, index])
 
-    def gather(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A batch's rows [batch, columns], positions [batch] and controls [channels, batch, COLUMNS]."""
-        positions = self.positions.index_select(0, slots)
+    def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies of a batch's rows [batch, columns] and positions [batch]."""
+        return self.rows.index_select(0, slots), self.positions.index_select(0, slots)
+
+    def controls_at(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """A batch's controls [channels, batch, COLUMNS]."""
         controls = self.controls.index_select(1, slots)
         controls[:, :, layout.DRAW] = self.draws[slots, positions].T
         if self.rule.masks_stop:  # it is the last valid id
             controls[0, :, layout.LIMIT] -= (positions < self._first_stop.index_select(0, slots)).float()
-        return self.rows.index_select(0, slots), positions, controls
+        return controls
+
+    def move_on(self, slots: Tensor, positions: Tensor) -> None:
+        """What need not wait for a step's codes: the next positions, and the next rows' other columns."""
+        self.positions.index_put_((slots,), positions + 1)
+        if self.rule.constant:
+            self.rows.index_put_((slots[:, None], self._constant_places), self._constants)
+        if self.rule.taped:
+            self.rows.index_put_((slots[:, None], self._taped_places), self._tape[slots, positions])
 
     def latest(self, slots: Tensor, steps: int) -> Tensor:
         """What some slots drew in their last steps, as [slots, steps, channels]."""
@@ -112,12 +129,10 @@ class Slots:
         return self.output[slots[:, None], positions]
 
     def record(self, slots: Tensor, positions: Tensor, codes: Tensor) -> None:
-        """Keep a step's `codes` [batch, channels], and make the next row. Overwrites `positions` and `codes`.
+        """Keep a step's `codes` [batch, channels], and put them in the next rows.
 
         A failed draw's -1 indexes the end of whatever it meets, which is harmless: its request ends at the next poll.
         """
         self.output.index_put_((slots, positions), codes)
         self.seen.index_put_((self._channels, slots[:, None], codes), self._generated)
-        tape = self._tape[slots, positions] if self.rule.taped else None
-        self.positions.index_put_((slots,), positions.add_(1))
-        self.rows.index_put_((slots,), self.rule.next_rows(codes, tape))
+        self.rows.index_put_((slots[:, None], self._drawn_places), self.rule.fed_back(codes))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...artifacts.manifest import Pins
 from ..execution.executor import Executor
+from ..execution.graphs import Graphs
 from ..execution.state import State
 from ..execution.transfers import upload
 from .slots import Slots
@@ -30,13 +31,21 @@ class Step:
     """Advances the slots in `self.batch` by one row each. With no backbone, it draws from the slots' `hidden`."""
 
     def __init__(
-        self, executor: Executor, state: State, slots: Slots, size: int, pins: Pins, backbone: Backbone | None
+        self,
+        executor: Executor,
+        graphs: Graphs,
+        state: State,
+        slots: Slots,
+        size: int,
+        pins: Pins,
+        backbone: Backbone | None,
     ) -> None:
         decoder = executor.plan.decoder
         device = executor.device
         self._seating = torch.zeros(3 * size, dtype=torch.int64, device=device)  # so that one copy fills both
         self.pairs = self._seating[: 2 * size].view(size, 2)
         self.batch = self._seating[2 * size :]
+        self._graphs = graphs
         self._slots = slots
         self._seated = [(0, 0, 0)] * size
         self._backbone = backbone
@@ -70,8 +79,10 @@ class Step:
 
     def __call__(self, span: int, depth: int) -> Trace:
         """`span` reaches past every position in the batch. Channels from `depth` on give the unused code."""
-        rows, positions, controls = self._slots.gather(self.batch)
+        rows, positions = self._slots.gather(self.batch)
+        prepared = self._graphs.beside(partial(self._prepare, positions))
         hidden = self.hidden(rows, positions, span)
+        controls = prepared()
         codes, logits = self.draw(hidden, controls, depth)
         self._slots.record(self.batch, positions, codes)
         return Trace(hidden, logits, controls, self.pairs)
@@ -93,3 +104,8 @@ class Step:
             logits.append(values["logits"])
         codes += [self._unused] * (len(self._channels) - depth)
         return torch.stack(codes, dim=1), logits
+
+    def _prepare(self, positions: Tensor) -> Tensor:
+        """The bookkeeping that the backbone need not wait for. Returns the draws' controls."""
+        self._slots.move_on(self.batch, positions)
+        return self._slots.controls_at(self.batch, positions)

@@ -95,7 +95,7 @@ def test_the_first_code_has_upstreams_distribution(models, case):
         slots.fill(0, request, request.rows)
         slots.positions[0] += len(case["history"])
         slots.seen[0, 0, case["history"]] = layout.GENERATED
-        controls = slots.gather(torch.tensor([0]))[2][0]
+        controls = slots.controls_at(torch.tensor([0]), slots.positions[:1])[0]
         scores = sampler.penalise(DATA[case["logits"]][None, kept], controls, slots.seen[0, :1, : CODES + 1], {})
         (weights,) = sampler.weigh(scores, controls, {})
     wanted = DATA[case["expected_probs"]]
