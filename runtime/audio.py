@@ -183,8 +183,10 @@ def _read_sound(source: BinaryIO, name: str, seconds: float) -> tuple[Tensor, in
     blocks = []
     samples = 0
     rate = 1
+    # Before its release 19, which needs Python 3.12 and has no such option, PyAV refuses tags that are not UTF-8.
+    any_tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
-        with av.open(source, "r", container_options=_NO_OTHER_FILES, metadata_errors="ignore") as container:
+        with av.open(source, "r", container_options=_NO_OTHER_FILES, **any_tags) as container:
             if not container.streams.audio:
                 raise Error(f"Cannot read {name} as audio: it has no sound track. {_CLIP_CURE}")
             as_float = av.AudioResampler("flt")

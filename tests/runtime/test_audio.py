@@ -84,6 +84,12 @@ def test_a_wav_that_states_no_length():
     assert read_clip(io.BytesIO(content), CODEC, 100).shape == (2, 96000)
 
 
+def test_a_title_that_is_not_utf8():
+    content = encoded(2, "WAV")
+    tagged = content[:36] + b"LIST\x12\0\0\0INFOINAM\x06\0\0\0caf\xe9!\0" + content[36:]
+    assert torch.equal(*(read_clip(io.BytesIO(own), CODEC, 100) for own in (content, tagged)))
+
+
 @pytest.mark.parametrize("kind", ["OGG", "MP3", "joined.mp3"])
 def test_joined_files_are_read_whole_or_refused(kind):
     stored = kind == "joined.mp3"
