@@ -13,6 +13,8 @@ import typer
 from ..artifacts.errors import Error
 from .shared import BundlePath, Device, Expect, LowMemory, Normalize, Slots, load_model, normalizer, note
 
+_YOUNG_OBJECTS = 5000  # between collections. At Python's 700, they take a fourteenth of a busy server's time
+
 
 def serve(
     bundle: BundlePath,
@@ -77,6 +79,7 @@ def serve(
         )
         log_to_stderr(requests=log_requests)
         gc.freeze()  # a full collection of torch's objects and the model's would hold up every stream
+        gc.set_threshold(_YOUNG_OBJECTS)
         try:
             listener.listen(2048)
         except OSError as error:

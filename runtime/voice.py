@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -86,7 +87,7 @@ class Voice:
             raise Error(f"This voice's embedding was made by another model's speaker encoder. {cure}")
         if not isinstance(embedding, Tensor) or embedding.dtype != torch.float32 or embedding.shape != (encoder.width,):
             raise Error(f"A voice's embedding must be a float32 tensor [{encoder.width}]. {cure}")
-        if not embedding.isfinite().all():
+        if not np.isfinite(embedding.numpy(force=True)).all():
             raise Error(f"This voice's embedding holds NaN or infinity. {cure}")
 
 
@@ -129,7 +130,7 @@ def check_codes(what: str, codes: object, columns: range, size: int) -> None:
     if codes.shape[1] not in columns:
         nearest = min(max(codes.shape[1], columns.start), columns.stop - 1)
         raise Error(f"{what} have {codes.shape[1]} codebooks, where this call takes {nearest}.")
-    if ((codes < 0) | (codes >= size)).any():
+    if codes.numpy(force=True).astype(np.uint64).max(initial=0) >= size:  # negative ones wrap around
         raise Error(f"{what} must lie from 0 to {size - 1}. Use codes that this model's codec made.")
 
 

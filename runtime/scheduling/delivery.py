@@ -68,7 +68,7 @@ class Delivery(Generic[R]):
         self.receive(self.pending)
         started = time.perf_counter()
         requests = list(dict.fromkeys(seat.request for seat in self.pending.seats if not seat.request.done))
-        for request in requests:
+        for request in sorted(requests, key=lambda request: request.dry_at or 0.0):  # readers wake in this order
             self._pacing.publish(request)
         if any(self.pending.counts):
             self._metrics.add_time("finishing", started)

@@ -10,7 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import filterfalse
 from typing import Generic
 
 from ..codecs.protocol import AudioCodec
@@ -48,7 +48,7 @@ class Scheduler(Generic[R]):
         self._open: dict[ScheduledRequest[R], None] = {}  # in order of arrival
         self._unseated: dict[ScheduledRequest[R], None] = {}  # those of them that may have a chunk left to start
         self._seats: list[Seat[R]] = []  # in the order of their turns, unless a deadline says otherwise
-        self._pacing = Pacing(loop, codec.spec.hop / codec.spec.sample_rate if codec else math.inf)
+        self._pacing = Pacing(loop, codec.spec if codec else None)
         self._delivery = Delivery(codec, self._pacing, metrics)
         self._failure: BaseException | None = None  # of a round whose requests have not all been told
 
@@ -172,7 +172,7 @@ class Scheduler(Generic[R]):
     def _free_slots(self) -> Iterator[int]:
         taken = {slot for seat in self._seats for slot in seat.run.slots}
         taken.update(self.reserved.values())
-        return (slot for slot in range(self._slots) if slot not in taken)
+        return filterfalse(taken.__contains__, range(self._slots))
 
     def _prefilling(self) -> list[Seat[R]]:
         return [seat for seat in self._seats if seat.state is SeatState.PREFILLING]
@@ -185,7 +185,8 @@ class Scheduler(Generic[R]):
 
     def _next_in_line(self) -> ScheduledRequest[R] | None:
         """First come, first served, but a long text takes further slots only when no other request wants one."""
-        seated = {seat.request for seat in self._seats} if self._unseated else ()
+        started = any(request.job.runs for request in self._unseated)
+        seated = {seat.request for seat in self._seats} if started else ()
         further = None
         for request in self._unseated:
             if not request.job.may_start or request.backpressured:
@@ -198,20 +199,25 @@ class Scheduler(Generic[R]):
 
     def _seat_waiting(self) -> bool:
         """Fill the free slots. Returns whether a request is left waiting for one."""
+        if not self._unseated:
+            return False
+        free = self.free_slots
         while (request := self._next_in_line()) is not None:
-            if request.job.width > self._free_count():
+            if request.job.width > len(free):
                 return True
             prefilling = self._prefilling()
             crowded = len(prefilling) >= self._loop.most_prefilling > 0 and self._any_stream_running()
             if crowded and not self._loop.must_copy_now(request.job.prompts[0][0], prefilling[-1].run):
                 break
-            self._seat(request)
+            slots = free[: request.job.width]
+            del free[: len(slots)]
+            self._seat(request, slots)
         return False
 
-    def _seat(self, request: ScheduledRequest[R]) -> None:
+    def _seat(self, request: ScheduledRequest[R], slots: list[int]) -> None:
         job = request.job
         try:
-            run = job.next_run(list(islice(self._free_slots(), job.width)))
+            run = job.next_run(slots)
         except Exception as failure:  # it fails alone, or it would stay first in line and fail every round
             request.failure = failure
             self._end(request, "error")
@@ -248,9 +254,6 @@ class Scheduler(Generic[R]):
             turns = sorted(ready, key=deadlines.__getitem__)
             if self._pacing.readers_are_behind():
                 turns = [seat for seat in turns if deadlines[seat] < math.inf]
-            if self._delivery.mixes:
-                waiting = set([seat for seat in turns if seat.request.streamed][self._pacing.shared_seats :])
-                turns = [seat for seat in turns if seat not in waiting]
         chosen = set(self._loop.batch([seat.run for seat in turns])) if turns else set()
         return [seat for seat in ready if seat.run in chosen]  # in a steady order, so that the same rows are seated
 
@@ -275,12 +278,12 @@ class Scheduler(Generic[R]):
             self._deliver()
 
     def _steps(self, batch: list[Seat[R]]) -> int:
-        """As many as can go before a stream's next piece is due, or a prompt's next chunk."""
+        """Those of a shared round, or as many as can go before a stream's next piece or a prompt's next chunk."""
         streams = [seat for seat in batch if seat.request.streamed]
+        if streams and len(batch) > 1 and self._delivery.mixes:
+            return self._pacing.shared_steps(len(batch))
         if self._prefilling():
             return 1
-        if streams and len(batch) > 1 and self._delivery.mixes:
-            return self._pacing.shared_steps
         self._delivery.aim(streams, alone=len(self._seats) == 1)
         return min([POLL, *(seat.request.sink.steps_due(seat.chunk) or POLL for seat in streams)])
 

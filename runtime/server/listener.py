@@ -13,6 +13,7 @@ from .service import Service
 
 _MOST_HEAD = 2**16  # bytes
 _MOST_UNSENT = 2**16  # bytes in the kernel for one connection. With megabytes, a player's pace would look like a stall
+_ACCEPTS = 8  # copies of a listening socket. uvloop takes one connection from each in a turn, however many wait
 
 
 class Listener(uvicorn.Server):
@@ -41,7 +42,7 @@ class Listener(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         for listener in sockets or ():
             _limit_sending(listener, self._service.limits.stall)
-        await super().startup(sockets)
+        await super().startup(sockets and [listener.dup() for listener in sockets for _ in range(_ACCEPTS)])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._service.drain()

@@ -54,6 +54,11 @@ class Run:
         return max(map(len, self.request.branches))
 
     @property
+    def reach(self) -> int:
+        """The rows that its next step attends to."""
+        return self.longest_prompt + len(self.drawn)
+
+    @property
     def length(self) -> int:
         """The steps that gave output. The one that decides to stop gives no frame."""
         return len(self.drawn) - (self.finish_reason == "stop")
@@ -203,12 +208,13 @@ class Engine:
     def launch(self, runs: Sequence[Run], steps: int) -> Burst:
         """Start up to `steps` steps of unfinished runs together.
 
-        A GPU is given all the steps, and nothing waits for it. On a CPU reading costs nothing, so each step but the
-        last is collected here, and they end as soon as one run finishes.
+        A GPU is given all the steps, even past a run's limit, and nothing waits for it. On a CPU reading costs nothing,
+        so each step but the last is collected here, and they end as soon as one run finishes.
         """
         step = self.step_for(runs)
         step.seat(run.slots for run in runs)
-        steps = min(steps, *(run.remaining for run in runs))
+        reach = max(run.reach for run in runs)
+        steps = min(steps, max(run.remaining for run in runs), self.decoder.context - reach + 1)
         if self.slots.rule.taped:
             steps = min(steps, *map(self._tape_steps, runs))
         if self._device.type == "cuda":
@@ -222,7 +228,7 @@ class Engine:
         return burst
 
     def collect(self, burst: Burst) -> None:
-        """Wait for a burst, and give each run what it drew. Steps beyond a stop are dropped."""
+        """Wait for a burst, and give each run what it drew. Steps beyond a stop or a limit are dropped."""
         if not burst.steps:
             return
         drawn = burst.drawn()
@@ -232,7 +238,7 @@ class Engine:
         steps = drawn.tolist()
         row = 0
         for run in burst.runs:
-            run.collect(steps[row], may_end=eventful[row])
+            run.collect(steps[row][: run.remaining], may_end=eventful[row])
             row += len(run.slots)
 
     def step_for(self, runs: Sequence[Run]) -> Step:
@@ -250,21 +256,21 @@ class Engine:
         """Give a run's slots what has been added to its tape, and return how many steps it has rows for."""
         tape = run.request.tape
         if not isinstance(tape, OpenTape):
-            return run.remaining
+            return self.decoder.context
         closed = tape.closed  # first, since the last entries come before it
         new = tape.entries[run.taped : run.most_steps]
         for slot, rows in zip(run.slots, run.request.branches, strict=True) if new else ():
             self.slots.extend_tape(slot, len(rows) - 1 + run.taped, new, awaited=len(run.drawn) > run.taped)
         run.taped += len(new)
-        return run.remaining if closed else run.taped + 1 - len(run.drawn)
+        return self.decoder.context if closed else run.taped + 1 - len(run.drawn)
 
     def _replay(self, step: Step, runs: Sequence[Run], steps: int) -> Burst:
-        reach = max(run.longest_prompt + len(run.drawn) for run in runs)
+        reach = max(run.reach for run in runs)
         self.launched += steps * len(step.batch)
         depth = max(run.request.depth for run in runs)
         captured = min(size for size in self._depths if size >= depth)
         for run in runs:
-            run.in_flight = steps
+            run.in_flight = min(steps, run.remaining)
         stopwatch = Stopwatch(self._device)
         for taken in range(steps):
             span = reach + taken

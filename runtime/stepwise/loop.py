@@ -32,7 +32,9 @@ class StepwiseLoop(Loop[Run]):
         self.engine.check_width(slots)
 
     def prefill(self, runs: Sequence[Run], prefilled: Iterable[Run]) -> int:
-        sources = (run for run in prefilled if self.engine.holds_prefill(run))
+        wanted = {prompt for run in runs for prompt in run.slot_of_prompt}
+        alike = (run for run in prefilled if not wanted.isdisjoint(run.slot_of_prompt))
+        sources = (run for run in alike if self.engine.holds_prefill(run))
         holders = {prompt: slot for run in sources for prompt, slot in run.slot_of_prompt.items()}
         for run in runs:
             self.engine.condition(run)
@@ -65,6 +67,8 @@ class StepwiseLoop(Loop[Run]):
                 batch.append(run)
                 room -= len(run.slots)
                 variants = shared
+            if not room:
+                break
         return batch
 
     def launch(self, runs: Sequence[Run], steps: int) -> Collect:

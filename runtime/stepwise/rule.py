@@ -48,16 +48,17 @@ class StepRule:
 
     def force(self, draws: Tensor, min_steps: int, depth: int) -> None:
         """In draws [steps, channels], make the first decisions continue, and leave out the channels past `depth`."""
-        draws[:min_steps, : self.first_code] = layout.forced(_CONTINUE)
-        draws[:, depth:] = layout.forced(self.unused_code)
+        values = draws.numpy()
+        values[:min_steps, : self.first_code] = layout.forced(_CONTINUE)
+        values[:, depth:] = layout.forced(self.unused_code)
 
     def truncated(self, rows: Tensor, depth: int) -> Tensor:
         """A copy of prompt rows without the codes of the channels past `depth`."""
-        rows = rows.clone(memory_format=torch.contiguous_format)
+        copy = rows.numpy().copy()
         unused = [place for channel, place in self._code_columns.items() if channel >= depth]
         if unused:
-            rows[:, unused] = self.unused_code
-        return rows
+            copy[:, unused] = self.unused_code
+        return torch.from_numpy(copy)
 
     def has_codes(self, rows: Tensor) -> np.ndarray:
         """Which of a speech model's prompt rows are frames."""

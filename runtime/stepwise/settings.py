@@ -37,7 +37,7 @@ def uniforms(seed: int, part: int, steps: int, channels: int) -> Tensor:
     text apart. Its raw output is the same in every numpy release, and 24 bits of it are exact in float32.
     """
     bits = np.random.Philox(key=seed + (part << 64)).random_raw(steps * channels) >> np.uint64(40)
-    return torch.from_numpy(bits.astype(np.float32) * np.float32(2**-24)).view(steps, channels)
+    return torch.from_numpy(np.multiply(bits, 2**-24, dtype=np.float32).reshape(steps, channels))
 
 
 @dataclass(frozen=True)

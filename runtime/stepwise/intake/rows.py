@@ -11,7 +11,7 @@ from ..settings import Settings
 
 def distinct(branches: Branches) -> Branches:
     """Guidance between equal prompts changes nothing, so it need not run."""
-    return branches[:1] if torch.equal(branches[0], branches[-1]) else branches
+    return branches[:1] if branches[1:] and torch.equal(*branches) else branches
 
 
 def check_rows(decoder: Decoder, prompt: object) -> Tensor:

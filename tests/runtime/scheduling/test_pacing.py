@@ -165,6 +165,7 @@ def test_a_model_is_overloaded_while_it_cannot_feed_its_listeners(clock):
 
 def test_streams_with_time_to_spare_wait_for_an_event_loop_that_is_behind(clock, monkeypatch):
     monkeypatch.setattr(pacing, "_MOST_UNDELIVERED", 1)
+    monkeypatch.setattr(pacing, "_LATE", 0)
     model = Streaming(clock, 0.0001, 2, 2)
     handles = [model.async_stream(name, 300) for name in "ab"]
     for _ in range(50):
@@ -175,6 +176,42 @@ def test_streams_with_time_to_spare_wait_for_an_event_loop_that_is_behind(clock,
         list(iter(handle._poll, None))
     model.driver.round()
     assert handles[0].usage.generated > waited_at
+
+
+def test_pieces_that_were_only_just_given_hold_no_stream_back(clock):
+    model = Streaming(clock, 0.003, 40, 40)
+    handles = [model.async_stream(f"<{number}>", 96) for number in range(40)]
+    launch = model.loop.launch
+
+    def read_and_launch(runs, steps):
+        """An event loop gets to its pieces only once the next batch is chosen."""
+        for handle in handles:
+            list(iter(handle._poll, None))
+        return launch(runs, steps)
+
+    model.loop.launch = read_and_launch
+    for _ in range(12):
+        model.driver.round()
+    assert {handle.usage.generated for handle in handles} == {96}
+
+
+def test_a_shared_round_fills_its_batch_and_takes_fewer_steps(clock, monkeypatch):
+    monkeypatch.setattr(pacing, "_ROUND_SAMPLES", 60)
+    model = Streaming(clock, 0.001, 20, 20)
+    handles = [model.stream(f"<{number}>", 100) for number in range(20)]
+    model.driver.round()
+    assert {handle.usage.generated for handle in handles} == {3}
+
+
+def test_a_first_piece_outlasts_the_longest_recent_round(clock, monkeypatch):
+    monkeypatch.setattr(pacing, "_ROUND", 0.001)
+    model = Streaming(clock, 0.001, 3, 3)
+    running = {name: model.stream(name, 900) for name in "ab"}
+    with monkeypatch.context() as slow:
+        slow.setattr(model.codec, "launch", lambda spans, launch=model.codec.launch: clock.sleep(0.1) or launch(spans))
+        model.driver.round()
+    listen(model, clock, running, lambda: running["a"].usage.generated > 30)
+    assert next(iter(model.stream("c", 50))).seconds > 0.2
 
 
 def test_readers_that_have_stalled_neither_hold_up_a_listener_nor_overload_the_model(clock):
