@@ -22,6 +22,10 @@ class Run(Protocol):
     def length(self) -> int:
         """The frames or tokens that it has given."""
 
+    @property
+    def remaining(self) -> int:
+        """The most steps that it may still take."""
+
 
 class DrawingRun(Run, Protocol):
     """A run whose frames can go to a codec from where they were drawn."""

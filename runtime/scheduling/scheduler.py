@@ -278,14 +278,15 @@ class Scheduler(Generic[R]):
             self._deliver()
 
     def _steps(self, batch: list[Seat[R]]) -> int:
-        """Those of a shared round, or as many as can go before a stream's next piece or a prompt's next chunk."""
+        """Those of a shared round, or as many as can go before a run's limit, a piece or a prompt's next chunk."""
         streams = [seat for seat in batch if seat.request.streamed]
         if streams and len(batch) > 1 and self._delivery.mixes:
             return self._pacing.shared_steps(len(batch))
         if self._prefilling():
             return 1
         self._delivery.aim(streams, alone=len(self._seats) == 1)
-        return min([POLL, *(seat.request.sink.steps_due(seat.chunk) or POLL for seat in streams)])
+        due = (seat.request.sink.steps_due(seat.chunk) or POLL for seat in streams)
+        return min(POLL, *due, *(seat.run.remaining for seat in batch))
 
     def _deliver(self) -> None:
         """Pass the last batch's pieces on, and end the requests that are complete."""

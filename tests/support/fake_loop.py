@@ -33,6 +33,10 @@ class FakeRun:
     stops_at: int | None = None
     finish_reason: str | None = None
 
+    @property
+    def remaining(self):
+        return self.steps - self.length
+
 
 @dataclass(kw_only=True)
 class FakeJob(Job):
@@ -92,7 +96,7 @@ class FakeLoop(Loop):
     def launch(self, runs, steps):
         slots = [slot for run in runs for slot in run.slots]
         assert len(slots) == len(set(slots))
-        steps = min(steps, *(run.steps - run.length for run in runs))
+        steps = min(steps, *(run.remaining for run in runs))
         self.log.append(f"{''.join(run.name for run in runs)} x{steps}")
         for run in runs:
             run.in_flight = steps
