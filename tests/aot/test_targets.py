@@ -120,6 +120,15 @@ def test_a_dry_run_lists_each_target_and_the_memory(run, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_encoders_state_is_counted_once(run, tmp_path):
+    printed = run(
+        *("build", "MOSS-TTS-Local-Transformer-v1.5", "--random-weights", "-o", tmp_path / "b", "--target", "h100"),
+        *("--batch", "128", "--context", "1024", "--dry-run"),
+    )
+    # 151.1 MB of KV caches, and 127.5 MB of rings for each half of the codec.
+    assert "48.59 GB with 128 slots, as 12.80 GB of weights and 278.6 MB a slot" in printed.err
+
+
 def test_a_bundle_for_two_targets_is_unchecked_and_untuned(run, tmp_path, placeholders):
     command = ("build", NANO / "checkpoint", "--codec", CODEC / "checkpoint", "--context", 256, "--target", "t4,h100")
     first = json.loads(run(*command, "-o", tmp_path / "a", "--json").out)
