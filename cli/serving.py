@@ -13,7 +13,9 @@ import typer
 from ..artifacts.errors import Error
 from .shared import BundlePath, Device, Expect, LowMemory, Normalize, Slots, load_model, normalizer, note
 
-_YOUNG_OBJECTS = 5000  # between collections. At Python's 700, they take a fourteenth of a busy server's time
+# Every stream waits for the garbage collector. At Python's (700, 10, 10), it takes a fourteenth of a busy server's
+# time, and each collection of the middle generation goes through nearly all that the streams hold.
+_COLLECT_AFTER = (2500, 0, 250)
 
 
 def serve(
@@ -79,7 +81,7 @@ def serve(
         )
         log_to_stderr(requests=log_requests)
         gc.freeze()  # a full collection of torch's objects and the model's would hold up every stream
-        gc.set_threshold(_YOUNG_OBJECTS)
+        gc.set_threshold(*_COLLECT_AFTER)
         try:
             listener.listen(2048)
         except OSError as error:

@@ -123,9 +123,10 @@ class Executor:
     def graphs(self, enabled: bool = True) -> Graphs:
         return Graphs(self.device, enabled, self._overlapping)
 
-    def routine(self, name: str, state: State, batch: int = 1, pins: Pins | None = None) -> Routine:
+    def routine(self, name: str, state: State, batch: int = 1, pins: Pins | None = None, *, start: int = 0) -> Routine:
+        """Its calls from the index `start` on."""
         calls = []
-        for call in self.plan.routines[name]:
+        for call in self.plan.routines[name][start:]:
             bound = {key: self.bound_weight(weight) for key, weight in call.weights.items()}
             bound |= {key: state[tensor] for key, tensor in call.state.items()}
             program = self.program(call.program)

@@ -210,8 +210,9 @@ class Scheduler(Generic[R]):
             if crowded and not self._loop.must_copy_now(request.job.prompts[0][0], prefilling[-1].run):
                 break
             slots = free[: request.job.width]
-            del free[: len(slots)]
             self._seat(request, slots)
+            if not request.done:
+                del free[: len(slots)]
         return False
 
     def _seat(self, request: ScheduledRequest[R], slots: list[int]) -> None:

@@ -21,7 +21,7 @@ from .voices import Voices
 __all__ = ["Limits", "Service"]
 
 _RETRY = 1.0  # seconds between trials after a failure
-_LAZILY_NORMALIZED = ("共1元。", "あと1つです。")  # the rules for these load on first use, and hold the GIL meanwhile
+_LAZILY_NORMALIZED = ("It is 1 mile.", "共1元。", "あと1つです。")  # their rules load on first use, holding the GIL
 _HINTS = {"instruction": "male", "language": "en"}  # settings that clients send to any model, with a value to try
 
 

@@ -32,6 +32,7 @@ class Run:
     drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
     finish_reason: str | None = None
     prefilled: dict[int, int] = field(default_factory=dict)  # by slot, the prompt rows that are in it so far
+    has_last_row: bool = False  # whether prefill has taken that one too
     codes: Drawn | None = None  # where its steps' codes go, once it has started
     in_flight: int = 0  # steps that have been launched and not collected
     conditioned: bool = False  # whether its slots have its condition
@@ -106,6 +107,7 @@ class Burst(NamedTuple):
     trace: Trace  # of the last, valid until the next launch
     drawn: Callable[[], np.ndarray]  # waits for the draws [batch, steps, channels]
     stopwatch: Stopwatch
+    timed: int  # the steps that it times: not one that skipped the backbone
 
 
 class Engine:
@@ -146,6 +148,7 @@ class Engine:
         for step, depth, span in product(self._steps.values(), self._depths, reversed(self._spans)):
             self.slots.positions.zero_()
             self._replays[step, depth, span] = graphs.capture(partial(step, span, depth))
+        self._first_steps = self._capture_first_steps(graphs)
 
     def check_width(self, rows: int) -> None:
         if rows > max(self.variants.batches):
@@ -218,13 +221,13 @@ class Engine:
         if self.slots.rule.taped:
             steps = min(steps, *map(self._tape_steps, runs))
         if self._device.type == "cuda":
-            return self._replay(step, runs, steps)
-        burst = self._replay(step, runs, 1)
-        for _ in range(steps - 1):
+            return self._replay(step, runs, reach, steps)
+        burst = self._replay(step, runs, reach, 1)
+        for taken in range(1, steps):
             self.collect(burst)
             if any(run.finish_reason for run in runs):
                 return burst._replace(steps=0)
-            burst = self._replay(step, runs, 1)
+            burst = self._replay(step, runs, reach + taken, 1)
         return burst
 
     def collect(self, burst: Burst) -> None:
@@ -252,6 +255,17 @@ class Engine:
             return None
         return partial(executor.routine("backbone", self.state, size), **self._conditions.tensors)
 
+    def _capture_first_steps(self, graphs: Graphs) -> dict[tuple[Step, int], Callable[[], Trace]]:
+        """By depth, the steps that skip the backbone. A larger bucket has to run it for its other rows anyway."""
+        last_rows = self.prefiller.last_rows if self.prefiller else None
+        if last_rows is None:
+            return {}
+        first_steps = {}
+        for step, depth in product((step for (size, _), step in self._steps.items() if size == 1), self._depths):
+            self.slots.positions.zero_()
+            first_steps[step, depth] = graphs.capture(partial(step, 1, depth, last_rows.hidden))
+        return first_steps
+
     def _tape_steps(self, run: Run) -> int:
         """Give a run's slots what has been added to its tape, and return how many steps it has rows for."""
         tape = run.request.tape
@@ -264,18 +278,22 @@ class Engine:
         run.taped += len(new)
         return self.decoder.context if closed else run.taped + 1 - len(run.drawn)
 
-    def _replay(self, step: Step, runs: Sequence[Run], steps: int) -> Burst:
-        reach = max(run.reach for run in runs)
+    def _replay(self, step: Step, runs: Sequence[Run], reach: int, steps: int) -> Burst:
         self.launched += steps * len(step.batch)
         depth = max(run.request.depth for run in runs)
         captured = min(size for size in self._depths if size >= depth)
         for run in runs:
             run.in_flight = min(steps, run.remaining)
+        first_step = self._first_steps.get((step, captured)) if runs[0].has_last_row and not runs[0].drawn else None
+        skipped = 0
+        if first_step is not None:
+            trace = first_step()
+            skipped = 1
         stopwatch = Stopwatch(self._device)
-        for taken in range(steps):
+        for taken in range(skipped, steps):
             span = reach + taken
             if not self._exact_spans:
                 span = next((size for size in self._spans if size >= span), self._spans[-1])
             trace = self._replays[step, captured, span]() if self._graphed else step(span, depth)
         stopwatch.stop()
-        return Burst(runs, steps, trace, download(self.slots.latest(step.batch, steps)), stopwatch)
+        return Burst(runs, steps, trace, download(self.slots.latest(step.batch, steps)), stopwatch, steps - skipped)

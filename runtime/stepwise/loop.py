@@ -22,6 +22,7 @@ class StepwiseLoop(Loop[Run]):
     def __init__(self, engine: Engine, metrics: Metrics) -> None:
         self.engine = engine
         self._metrics = metrics
+        self._last_prompts: dict[int, int] = {}  # each slot's, hashed: a new prompt needs no search of the runs
         self._repetition = repetition.FRAMES if engine.decoder.frames else repetition.TOKENS
         if engine.prefiller is not None:  # a bundle of the frame part alone has no requests
             self._prefiller = engine.prefiller
@@ -33,6 +34,8 @@ class StepwiseLoop(Loop[Run]):
 
     def prefill(self, runs: Sequence[Run], prefilled: Iterable[Run]) -> int:
         wanted = {prompt for run in runs for prompt in run.slot_of_prompt}
+        if set(map(hash, wanted)).isdisjoint(self._last_prompts.values()):
+            prefilled = ()
         alike = (run for run in prefilled if not wanted.isdisjoint(run.slot_of_prompt))
         sources = (run for run in alike if self.engine.holds_prefill(run))
         holders = {prompt: slot for run in sources for prompt, slot in run.slot_of_prompt.items()}
@@ -50,6 +53,8 @@ class StepwiseLoop(Loop[Run]):
                     self._metrics.reused_rows += missing
                     run.prefilled[slot] = len(rows) - 1
                 holders.setdefault(prompt, slot)
+                self._last_prompts[slot] = hash(prompt)
+            run.has_last_row = self._prefiller.takes_last(run.prompt_rows - 1)
             self.engine.start(run)
         return len(runs)
 
@@ -81,8 +86,8 @@ class StepwiseLoop(Loop[Run]):
     def _collect(self, burst: Burst, drawn_before: list[int]) -> None:
         self.engine.collect(burst)
         seconds = burst.stopwatch.seconds
-        if seconds:
-            self.step_seconds += (seconds / burst.steps - self.step_seconds) / 4
+        if seconds and burst.timed:
+            self.step_seconds += (seconds / burst.timed - self.step_seconds) / 4
         for run, before in zip(burst.runs, drawn_before, strict=True):
             end = self._repetition.end(run.drawn, max(before, run.request.min_steps))
             if end:
@@ -113,11 +118,12 @@ class StepwiseLoop(Loop[Run]):
             if start < len(prefix) and not self._prefiller.packs:  # these sums depend on where a call begins
                 stop = min(stop, len(prefix))
             if start < stop:
-                chosen.append((run, Part(slot, start, rows[start:stop]), prefix))
+                last = rows[stop:] if stop == len(rows) - 1 else None
+                chosen.append((run, Part(slot, start, rows[start:stop], last), prefix))
                 room -= self._prefiller.cost(stop - start)
         if chosen:
             self.engine.prefill([part for _, part, _ in chosen])
-        for run, (slot, start, rows), prefix in chosen:
+        for run, (slot, start, rows, _), prefix in chosen:
             run.prefilled[slot] = start + len(rows)
             self._metrics.prefilled_rows += len(rows)
             if start < len(prefix) <= start + len(rows):

@@ -77,11 +77,14 @@ class Step:
             upload(np.append(table[:, 1:], table[:, 0]), self._seating)
             self._seated = rows
 
-    def __call__(self, span: int, depth: int) -> Trace:
-        """`span` reaches past every position in the batch. Channels from `depth` on give the unused code."""
+    def __call__(self, span: int, depth: int, known: Callable[[Tensor], Tensor] | None = None) -> Trace:
+        """`span` reaches past every position in the batch. Channels from `depth` on give the unused code.
+
+        `known` gives the slots' hidden states in place of the backbone, if their rows have been through it.
+        """
         rows, positions = self._slots.gather(self.batch)
         prepared = self._graphs.beside(partial(self._prepare, positions))
-        hidden = self.hidden(rows, positions, span)
+        hidden = self.hidden(rows, positions, span) if known is None else known(self.batch)
         controls = prepared()
         codes, logits = self.draw(hidden, controls, depth)
         self._slots.record(self.batch, positions, codes)

@@ -12,8 +12,10 @@ from framekiln.aot.eager import eager_executor
 from framekiln.kernels.attention.causal import attend
 from framekiln.kernels.ops import DEFINITIONS
 from framekiln.runtime.execution.executor import Executor
+from framekiln.runtime.execution.variants import Variants
 from framekiln.runtime.stepwise import prefixes
 from framekiln.runtime.stepwise.engine import Engine
+from framekiln.runtime.stepwise.step import Step
 
 TEXTS = (TEXT, "Bring bread.", "We hear birds at the old river.")
 TOP = {"temperature": 0, "max_text_tokens": 0}
@@ -36,7 +38,8 @@ def load_packing(load, monkeypatch):
     def load_packing():
         monkeypatch.setattr(Executor, "most_sequences", lambda *_: 64)
         ops = DEFINITIONS._replace(attend_rows=whole_cache)
-        monkeypatch.setattr("support.speech.eager_executor", partial(eager_executor, ops=ops))
+        executor = partial(eager_executor, ops=ops, variants=Variants([1, 2]))
+        monkeypatch.setattr("support.speech.eager_executor", executor)
         return load()
 
     return load_packing
@@ -103,3 +106,35 @@ def test_prompts_share_a_call_and_give_the_codes_that_they_give_alone(load, load
     assert codes_of(load_packing().generate_many(items, **frames(3, **TOP))) == alone
     assert max(map(len, calls)) == 2  # its slots
     assert all(sum(-(-rows // 16) for rows in call) <= 32 for call in calls)
+
+
+@pytest.fixture
+def backbone_steps(monkeypatch):
+    seen = []
+    hidden = Step.hidden
+    monkeypatch.setattr(Step, "hidden", lambda *given: seen.append(1) or hidden(*given))
+    return seen
+
+
+@pytest.mark.parametrize("rows, skipped", [(1, 0), (2, 1), (16, 1), (17, 0), (18, 1), (81, 0), (90, 1)])
+def test_a_first_step_skips_the_backbone_if_its_row_fits_the_last_tile(
+    load, load_packing, backbone_steps, rows, skipped
+):
+    prompt = NANO_DATA["voice_clone.input"][-rows:]
+    plain = load().generate(prompt, **frames(4))
+    assert (len(prompt), len(backbone_steps)) == (rows, 4)
+    model = load_packing()
+    backbone_steps.clear()
+    assert codes_of([model.generate(prompt, **frames(4))]) == codes_of([plain])
+    assert len(backbone_steps) == 4 - skipped
+
+
+def test_a_copied_prompt_and_one_of_several_calls_have_their_last_rows(load, load_packing, monkeypatch):
+    monkeypatch.setattr("framekiln.runtime.pipeline._PREFILL_CHUNK", 32)
+    prompt = NANO_DATA["voice_clone.input"][-90:]
+    plain = load().generate(prompt, n=2, **frames(4))
+    monkeypatch.setattr("framekiln.runtime.stepwise.loop.StepwiseLoop.batch", lambda _, runs: runs[:1])
+    model = load_packing()
+    model.generate_many(TEXTS, **frames(2))  # so that both slots hold something else
+    assert codes_of(model.generate(prompt, n=2, **frames(4))) == codes_of(plain)
+    assert model.metrics.reused_rows == 89
