@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Generic, NamedTuple
 
 from ..codecs.protocol import AudioCodec, Waveforms
@@ -60,6 +60,18 @@ class Delivery(Generic[R]):
         for seat, count in zip(seats, counts, strict=True):
             if count:
                 seat.request.sink.receive(seat.chunk, list(islice(waveforms, count)))
+
+    def publish_ended(self) -> list[ScheduledRequest[R]]:
+        """`publish` for the runs that have ended with nothing at the codec. Only the seats that wait stay pending."""
+        assert self.pending is not None
+        seats, counts, waveforms = self.pending
+        decoding = list(compress(seats, counts))
+        waiting = {seat.request for seat in decoding}
+        ended = [seat.request for seat in seats if seat.run.finish_reason and seat.request not in waiting]
+        for request in ended:
+            self._pacing.publish(request)
+        self.pending = Decoding(decoding, list(filter(None, counts)), waveforms)
+        return ended
 
     def publish(self) -> list[ScheduledRequest[R]]:
         """Pass the pending batch's pieces on, and return its requests. It stays pending until the caller clears it."""

@@ -16,7 +16,7 @@ from .requests import ScheduledRequest
 POLL = 8  # the most steps between looks at the device's output
 _ROUND = 0.025  # seconds that the steps of a round should take if streams share it, which a new request waits for
 _ROUND_SAMPLES = 1_500_000  # that such a round should make at most: the host's work on them holds up new requests too
-_FIRST_ROUNDS = 2.5  # of the longest lately, that a first piece must last for among other streams
+_FIRST_ROUNDS = 2.2  # of the longest lately, that a first piece must last for among other streams
 _DRY = 0.25  # seconds of lead below which a stream goes before a new request
 _HUNGRY = 1.5  # and below which it goes before the rest
 _STARVING = 0.75  # a stream gets this low only at its start, or if there is too much to do

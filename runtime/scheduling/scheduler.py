@@ -202,17 +202,21 @@ class Scheduler(Generic[R]):
         if not self._unseated:
             return False
         free = self.free_slots
+        prefilling = self._prefilling()
         while (request := self._next_in_line()) is not None:
             if request.job.width > len(free):
                 return True
-            prefilling = self._prefilling()
             crowded = len(prefilling) >= self._loop.most_prefilling > 0 and self._any_stream_running()
             if crowded and not self._loop.must_copy_now(request.job.prompts[0][0], prefilling[-1].run):
                 break
             slots = free[: request.job.width]
             self._seat(request, slots)
-            if not request.done:
+            if request.done:
+                free = self.free_slots
+                prefilling = self._prefilling()
+            else:
                 del free[: len(slots)]
+                prefilling.append(self._seats[-1])
         return False
 
     def _seat(self, request: ScheduledRequest[R], slots: list[int]) -> None:
@@ -234,16 +238,18 @@ class Scheduler(Generic[R]):
         self.metrics.refills += len(run.slots)
 
     def _prefill(self) -> bool:
-        """Chunked prefill: while anything streams, one call a round. Returns whether there was any to do."""
+        """Chunked prefill: while anything streams, few calls a round. Returns whether there was any to do."""
         prefilling = self._prefilling()
         if not prefilling:
             return False
+        calls = self._loop.prefill_calls
         while prefilling:
             count = self._loop.prefill([seat.run for seat in prefilling], self._prefilled_runs())
             for seat in prefilling[:count]:
                 seat.state = SeatState.READY
             del prefilling[:count]
-            if self._any_stream_running():
+            calls -= 1
+            if calls <= 0 and self._any_stream_running():
                 break
         return True
 
@@ -277,6 +283,8 @@ class Scheduler(Generic[R]):
         self._requeue(batch)
         if all_new or not delivery.busy:
             self._deliver()
+        else:
+            self._end_complete(delivery.publish_ended())
 
     def _steps(self, batch: list[Seat[R]]) -> int:
         """Those of a shared round, or as many as can go before a run's limit, a piece or a prompt's next chunk."""
@@ -291,11 +299,14 @@ class Scheduler(Generic[R]):
 
     def _deliver(self) -> None:
         """Pass the last batch's pieces on, and end the requests that are complete."""
-        for request in self._delivery.publish():
+        self._end_complete(self._delivery.publish())
+        self._delivery.pending = None
+
+    def _end_complete(self, requests: list[ScheduledRequest[R]]) -> None:
+        for request in requests:
             reason = request.job.finish_reason
             if reason:
                 self._end(request, reason)
-        self._delivery.pending = None
 
     def _requeue(self, batch: list[Seat[R]]) -> None:
         """Free the slots of the runs that have ended, and move the others to the back, but for audio streams.

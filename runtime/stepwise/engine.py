@@ -186,7 +186,7 @@ class Engine:
             run.conditioned = True
 
     def prefill(self, parts: Sequence[Part]) -> None:
-        """One call. Prefill takes all but the last row of a prompt, which the first step takes like any other."""
+        """One call. A prompt's last row may be left out, for the first step to take like any other."""
         assert self.prefiller is not None
         self.prefiller(parts)
 

@@ -14,6 +14,8 @@ from .prefixes import VoicePrefixes
 
 _PREFILLING = 4  # runs that may wait for their prefill while anything streams, since seating takes time too
 _PACKED_PREFILLING = 12
+_QUICK_STEP = 0.002  # seconds. A packed call of prefill takes such a model about as long, so a round has time for more
+_QUICK_CALLS = 3
 
 
 class StepwiseLoop(Loop[Run]):
@@ -45,16 +47,17 @@ class StepwiseLoop(Loop[Run]):
         for count, run in enumerate(runs):
             for slot, rows in zip(run.slots, run.request.branches, strict=True):
                 prompt = run.request.key(rows)
-                missing = len(rows) - 1 - run.prefilled.get(slot, 0)
-                if missing and prompt not in holders:
+                start = run.prefilled.get(slot, 0)
+                end = self._end_of(rows)
+                if start < end and prompt not in holders:
                     return count
-                if missing:
-                    self._prefiller.copy(holders[prompt], slot, len(rows) - 1)
-                    self._metrics.reused_rows += missing
-                    run.prefilled[slot] = len(rows) - 1
+                if start < end:
+                    self._prefiller.copy(holders[prompt], slot, end)
+                    self._metrics.reused_rows += len(rows) - 1 - start
+                    run.prefilled[slot] = end
                 holders.setdefault(prompt, slot)
                 self._last_prompts[slot] = hash(prompt)
-            run.has_last_row = self._prefiller.takes_last(run.prompt_rows - 1)
+            run.has_last_row = self._prefiller.last_rows is not None
             self.engine.start(run)
         return len(runs)
 
@@ -88,12 +91,18 @@ class StepwiseLoop(Loop[Run]):
         seconds = burst.stopwatch.seconds
         if seconds and burst.timed:
             self.step_seconds += (seconds / burst.timed - self.step_seconds) / 4
+            quick = self._prefiller.packs and self.step_seconds < _QUICK_STEP
+            self.prefill_calls = _QUICK_CALLS if quick else 1
         for run, before in zip(burst.runs, drawn_before, strict=True):
             end = self._repetition.end(run.drawn, max(before, run.request.min_steps))
             if end:
                 del run.drawn[end:]
                 run.finish_reason = "repetition"
             self._metrics.useful_steps += (len(run.drawn) - before) * len(run.slots)
+
+    def _end_of(self, rows: Tensor) -> int:
+        """How many of a prompt's rows go through prefill. The metrics count the last as a step, and not here."""
+        return len(rows) - (self._prefiller.last_rows is None)
 
     def _compute(self, runs: Sequence[Run], taken: set[bytes]) -> None:
         """Make one call of prefill, for the first prompts that are not `taken` and so cannot be copied."""
@@ -114,17 +123,16 @@ class StepwiseLoop(Loop[Run]):
                 run.prefilled[slot] = len(prefix)
                 self._metrics.reused_rows += len(prefix)
             start = run.prefilled.get(slot, 0)
-            stop = min(len(rows) - 1, start + room)
+            stop = min(self._end_of(rows), start + room)
             if start < len(prefix) and not self._prefiller.packs:  # these sums depend on where a call begins
                 stop = min(stop, len(prefix))
             if start < stop:
-                last = rows[stop:] if stop == len(rows) - 1 else None
-                chosen.append((run, Part(slot, start, rows[start:stop], last), prefix))
+                chosen.append((run, Part(slot, start, rows[start:stop]), prefix))
+                self._metrics.prefilled_rows += min(stop, len(rows) - 1) - start
                 room -= self._prefiller.cost(stop - start)
         if chosen:
             self.engine.prefill([part for _, part, _ in chosen])
-        for run, (slot, start, rows, _), prefix in chosen:
+        for run, (slot, start, rows), prefix in chosen:
             run.prefilled[slot] = start + len(rows)
-            self._metrics.prefilled_rows += len(rows)
             if start < len(prefix) <= start + len(rows):
                 self._prefixes.keep(run.request.key(prefix), len(prefix), slot)

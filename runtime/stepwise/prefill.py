@@ -26,7 +26,6 @@ class Part(NamedTuple):
     slot: int
     start: int
     rows: Tensor
-    last: Tensor | None = None  # the prompt's last row [1, columns], if that comes next
 
 
 class LastRows:
@@ -47,8 +46,8 @@ class Prefill:
 
     Where the programs allow it, a call *packs* parts of several prompts, as tiles that are each a sequence of their
     own, and replays the graph of the next bucket. A part's last tile is padded: that writes entries beyond the part,
-    which its next part or its steps overwrite before anything reads them. The prompt's last row goes along as the first
-    of that padding, at no cost, into `last_rows`. Otherwise a call takes one part.
+    which its next part or its steps overwrite before anything reads them. What the layers make of a part's last row
+    stays in `last_rows`. Otherwise a call takes one part.
     """
 
     def __init__(self, executor: Executor, state: State, graphs: Graphs, chunk: int, conditions: Conditions) -> None:
@@ -72,16 +71,12 @@ class Prefill:
         """How much of a call's room a part of so many rows takes."""
         return rows + -rows % TILE if self.packs else self.room
 
-    def takes_last(self, rows: int) -> bool:
-        """Whether so many rows of a prompt leave padding for the one after them."""
-        return self.last_rows is not None and rows % TILE != 0
-
     def __call__(self, parts: Sequence[Part]) -> None:
         """Their costs must fit the room, and no two may be of one slot."""
         if self.packs:
             self._replay(parts)
             return
-        ((slot, start, rows, _),) = parts
+        ((slot, start, rows),) = parts
         self._routine(
             rows=rows.to(self._device, copy=True),
             slots=torch.tensor([slot], device=self._device),
@@ -91,9 +86,8 @@ class Prefill:
 
     def copy(self, source: int, slot: int, rows: int) -> None:
         """Give a slot the state that another has from a prompt of so many rows."""
-        if self.last_rows is not None and self.takes_last(rows):
+        if self.last_rows is not None:
             self.last_rows.outputs[slot].copy_(self.last_rows.outputs[source])
-            rows += 1
         for spec, stack in self.stacks.items():
             filled = stack[:, :, :, :rows] if spec.kind == "growing" else stack
             filled[:, slot].copy_(filled[:, source])
@@ -109,13 +103,12 @@ class Prefill:
     def _replay(self, parts: Sequence[Part]) -> None:
         table = np.empty(self._table.shape, np.int64)
         filled = 0
-        for slot, start, rows, last in parts:
+        for slot, start, rows in parts:
             own = table[filled : filled + self.cost(len(rows)) // TILE]
-            ids = rows.numpy() if last is None else np.concatenate((rows.numpy(), last.numpy()))
-            padded = ids.take(range(len(own) * TILE), axis=0, mode="clip")
+            padded = rows.numpy().take(range(len(own) * TILE), axis=0, mode="clip")
             own[:, 0] = slot
             own[:, 1] = range(start, start + len(padded), TILE)
-            own[:, 2] = filled * TILE + min(len(rows), len(padded) - 1)
+            own[:, 2] = filled * TILE + len(rows) - 1
             own[:, 3:] = padded.reshape(len(own), -1)
             filled += len(own)
         table[filled:] = table[filled - 1]  # spare tiles, which compute and store the same values as the last

@@ -128,3 +128,13 @@ def test_an_interrupt_at_any_moment_loses_no_slot_and_keeps_no_lock():
         assert model.submit("w", 2, width=3).result().waveform.tolist() == [[0, 1]]
         assert (model.scheduler.free_slots, model.scheduler.idle) == ([0, 1, 2], True)
     assert model.metrics.finished["error"] > 500, moments
+
+
+def test_the_slot_of_a_request_that_cannot_start_goes_to_the_next_at_once():
+    model = FakeModel(slots=1)
+    broken = model.request("a", 1)
+    broken.job.next_run = lambda slots: 1 / 0
+    model.scheduler.submit(broken)
+    sound = model.submit("b", 1)
+    model.driver.round()
+    assert (broken.finish_reason, sound.done) == ("error", True)

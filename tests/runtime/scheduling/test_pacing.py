@@ -283,3 +283,24 @@ def test_a_caller_who_waits_for_the_whole_goes_before_a_stream_with_time_to_spar
     before = handles["s"].usage.generated
     model.submit("w", 40).result()
     assert handles["s"].usage.generated == before
+
+
+def test_a_request_with_no_audio_ends_without_waiting_for_the_codec(clock):
+    model = Streaming(clock, 0.05, 2, 2)
+    stream = model.stream("s", 100)
+    next(iter(stream))
+    codes = model.submit("c", 1)
+    model.driver.round()
+    assert model.loop.log[-2:] == ["sc x1", "decode"] and codes.done
+    assert torch.cat([piece.waveform for piece in stream], dim=1).tolist() == [list(range(1, 100))]
+
+
+def test_a_loop_may_have_several_calls_of_prefill_between_the_steps_of_a_stream(clock):
+    model = Streaming(clock, 0.05, 2, 2)
+    model.loop.prefill_calls = 2
+    stream = model.stream("s", 100)
+    next(iter(stream))
+    model.loop.log.clear()
+    model.submit("p", 1, prefill=3).wait()
+    work = [entry for entry in model.loop.log if " " in entry]
+    assert work == ["prefill p", "prefill p", "s x1", "prefill p", "sp x1"]

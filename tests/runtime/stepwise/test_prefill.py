@@ -116,17 +116,15 @@ def backbone_steps(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("rows, skipped", [(1, 0), (2, 1), (16, 1), (17, 0), (18, 1), (81, 0), (90, 1)])
-def test_a_first_step_skips_the_backbone_if_its_row_fits_the_last_tile(
-    load, load_packing, backbone_steps, rows, skipped
-):
+@pytest.mark.parametrize("rows", [1, 2, 16, 17, 90])
+def test_a_lone_first_step_takes_its_hidden_state_from_prefill(load, load_packing, backbone_steps, rows):
     prompt = NANO_DATA["voice_clone.input"][-rows:]
     plain = load().generate(prompt, **frames(4))
     assert (len(prompt), len(backbone_steps)) == (rows, 4)
     model = load_packing()
     backbone_steps.clear()
     assert codes_of([model.generate(prompt, **frames(4))]) == codes_of([plain])
-    assert len(backbone_steps) == 4 - skipped
+    assert (len(backbone_steps), model.metrics.prefilled_rows) == (3, rows - 1)
 
 
 def test_a_copied_prompt_and_one_of_several_calls_have_their_last_rows(load, load_packing, monkeypatch):
