@@ -32,7 +32,7 @@ class Run:
     drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
     finish_reason: str | None = None
     prefilled: dict[int, int] = field(default_factory=dict)  # by slot, the prompt rows that are in it so far
-    has_last_row: bool = False  # whether prefill has taken that one too
+    has_last_row: bool = False  # whether its prompt's last row has been through prefill too
     codes: Drawn | None = None  # where its steps' codes go, once it has started
     in_flight: int = 0  # steps that have been launched and not collected
     conditioned: bool = False  # whether its slots have its condition

@@ -102,7 +102,7 @@ class StepwiseLoop(Loop[Run]):
 
     def _end_of(self, rows: Tensor) -> int:
         """How many of a prompt's rows go through prefill. The metrics count the last as a step, and not here."""
-        return len(rows) - (self._prefiller.last_rows is None)
+        return len(rows) - 1 if self._prefiller.last_rows is None else len(rows)
 
     def _compute(self, runs: Sequence[Run], taken: set[bytes]) -> None:
         """Make one call of prefill, for the first prompts that are not `taken` and so cannot be copied."""

@@ -10,6 +10,7 @@ from support import (
     TEXT,
     assert_replays_equal,
     assert_within,
+    engine_of,
     job_of,
     name_of,
     settings_of,
@@ -196,3 +197,14 @@ def test_settings_for_each_codebook(nano):
 @pytest.mark.gpu
 def test_a_thousand_replays_equal_direct_calls(built, nano_options):
     assert_replays_equal(framekiln.load(built("nano", NANO / "checkpoint", device="cuda", **nano_options)))
+
+
+@pytest.mark.gpu
+def test_a_first_frame_from_prefill_is_the_one_that_a_whole_step_gives(built, nano_options):
+    model = framekiln.load(built("nano", NANO / "checkpoint", device="cuda", **nano_options))
+    prompts = [NANO_DATA["voice_clone.input"][-rows:] for rows in (1, 16, 17, 90)]
+    skipping = [model.generate(prompt, seed=1, min_frames=3, max_frames=3).codes.tolist() for prompt in prompts]
+    first_steps = engine_of(model)._first_steps
+    assert first_steps
+    first_steps.clear()
+    assert [model.generate(prompt, seed=1, min_frames=3, max_frames=3).codes.tolist() for prompt in prompts] == skipping
