@@ -139,8 +139,9 @@ def test_greedy_codes_and_audio_are_transformers(model, reference, speaker, turn
 
 @pytest.mark.gpu
 @CONVERSATIONS
-def test_a_gpus_are_too(built, reference, speaker, turns):
-    bundle = built("csm", reference.folder, device="cuda", dtype="float32", batch=2)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_gpus_are_too(built, reference, speaker, turns, batch):
+    bundle = built(f"csm-{batch}", reference.folder, device="cuda", dtype="float32", batch=batch)
     assert_matches(framekiln.load(bundle), reference, speaker, turns)
 
 

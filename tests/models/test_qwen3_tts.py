@@ -62,6 +62,19 @@ def test_a_bundle_reproduces_upstream(bundles, device, case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("case", END_TO_END, ids=name_of)
+def test_a_bucket_of_one_reproduces_upstream_from_whole_and_from_fed_text(built, case):
+    """Its first step takes the hidden state from prefill."""
+    name = case["checkpoint"]
+    model = framekiln.load(built(f"qwen3-tts-{name}-1", ROOT / name, device="cuda", dtype="float32", context=256))
+    assert engine_of(model)._first_steps
+    assert_reproduces(model, case)
+    if case["settings"]["streaming_text"]:
+        pieces = [piece.waveform for piece in model.stream(list(case["text"]), **settings_of(case))]
+        assert_within(torch.cat(pieces, dim=1)[0], DATA[case["expected_waveform"]], BOUNDS["waveform_abs"])
+
+
+@pytest.mark.gpu
 def test_replays_are_bit_equal(built):
     assert_replays_equal(framekiln.load(built("qwen3-tts-bf16", ROOT / BASE, device="cuda", context=256, codec="none")))
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import NANO, NANO_DATA, TEXT
+from support import NANO, NANO_DATA, TEXT, hybrid_models, name_of, qwen3_tts
 from support.speech import eager, frames
 
 import framekiln
@@ -30,15 +30,18 @@ def load(tmp_path_factory):
     return lambda: eager(NANO / "checkpoint", tmp_path_factory.mktemp("nano"), codec="none", context=512)
 
 
+def whole_cache(qkv, keys, *rest, span):
+    return attend(qkv, keys, *rest, span=keys.shape[2])
+
+
+PACKING = DEFINITIONS._replace(attend_rows=whole_cache)
+
+
 @pytest.fixture
 def load_packing(load, monkeypatch):
-    def whole_cache(qkv, keys, *rest, span):
-        return attend(qkv, keys, *rest, span=keys.shape[2])
-
     def load_packing():
         monkeypatch.setattr(Executor, "most_sequences", lambda *_: 64)
-        ops = DEFINITIONS._replace(attend_rows=whole_cache)
-        executor = partial(eager_executor, ops=ops, variants=Variants([1, 2]))
+        executor = partial(eager_executor, ops=PACKING, variants=Variants([1, 2]))
         monkeypatch.setattr("support.speech.eager_executor", executor)
         return load()
 
@@ -136,3 +139,12 @@ def test_a_copied_prompt_and_one_of_several_calls_have_their_last_rows(load, loa
     model.generate_many(TEXTS, **frames(2))  # so that both slots hold something else
     assert codes_of(model.generate(prompt, n=2, **frames(4))) == codes_of(plain)
     assert model.metrics.reused_rows == 89
+
+
+@pytest.mark.parametrize("case", qwen3_tts.CASES["end_to_end"], ids=name_of)
+def test_a_first_step_from_prefill_goes_with_a_tape_and_a_condition(tmp_path, monkeypatch, backbone_steps, case):
+    monkeypatch.setattr(Executor, "most_sequences", lambda _, routine: 64 if routine == "prefill" else 1)
+    model = hybrid_models.eager(qwen3_tts.ROOT / case["checkpoint"], tmp_path, batches=(1,), ops=PACKING, context=256)
+    output = model.generate(case["text"], **qwen3_tts.settings_of(case))
+    assert output.codes.tolist() == qwen3_tts.DATA[case["expected_codes"]].tolist()
+    assert len(backbone_steps) == model.metrics.useful_steps - 1
