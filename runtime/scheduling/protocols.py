@@ -49,8 +49,12 @@ class Loop(Protocol[R]):
 
     incremental: bool  # whether a run gives output as it steps, and not all at its end
     most_prefilling: int = 0  # runs that may wait for their prefill while anything streams; 0 if there is no prefill
-    prefill_calls: int = 1  # that a round may make while anything streams
     step_seconds: float = 0.01  # that a GPU has lately taken for a step
+
+    @property
+    def prefill_calls(self) -> int:
+        """How many a round may make while anything streams."""
+        return 1
 
     def check_width(self, slots: int) -> None:
         """Refuse a run that takes more slots than can step together."""

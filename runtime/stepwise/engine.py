@@ -32,7 +32,6 @@ class Run:
     drawn: list[list[int]] = field(default_factory=list)  # one list of channels a step, the stopping step included
     finish_reason: str | None = None
     prefilled: dict[int, int] = field(default_factory=dict)  # by slot, the prompt rows that are in it so far
-    has_last_row: bool = False  # whether its prompt's last row has been through prefill too
     codes: Drawn | None = None  # where its steps' codes go, once it has started
     in_flight: int = 0  # steps that have been launched and not collected
     conditioned: bool = False  # whether its slots have its condition
@@ -58,6 +57,11 @@ class Run:
     def reach(self) -> int:
         """The rows that its next step attends to."""
         return self.longest_prompt + len(self.drawn)
+
+    @property
+    def next_row_is_prefilled(self) -> bool:
+        """Whether it has yet to step, and its prompt's last row has been through prefill too."""
+        return not self.drawn and self.prefilled.get(self.slots[0]) == self.prompt_rows
 
     @property
     def length(self) -> int:
@@ -284,7 +288,7 @@ class Engine:
         captured = min(size for size in self._depths if size >= depth)
         for run in runs:
             run.in_flight = min(steps, run.remaining)
-        first_step = self._first_steps.get((step, captured)) if runs[0].has_last_row and not runs[0].drawn else None
+        first_step = self._first_steps.get((step, captured)) if runs[0].next_row_is_prefilled else None
         skipped = 0
         if first_step is not None:
             trace = first_step()

@@ -31,6 +31,10 @@ class StepwiseLoop(Loop[Run]):
             self._prefixes = VoicePrefixes(engine.decoder, engine.slots.rule, engine.state, engine.prefiller)
             self.most_prefilling = _PACKED_PREFILLING if engine.prefiller.packs else _PREFILLING
 
+    @property
+    def prefill_calls(self) -> int:
+        return _QUICK_CALLS if self._prefiller.packs and self.step_seconds < _QUICK_STEP else 1
+
     def check_width(self, slots: int) -> None:
         self.engine.check_width(slots)
 
@@ -57,7 +61,6 @@ class StepwiseLoop(Loop[Run]):
                     run.prefilled[slot] = end
                 holders.setdefault(prompt, slot)
                 self._last_prompts[slot] = hash(prompt)
-            run.has_last_row = self._prefiller.last_rows is not None
             self.engine.start(run)
         return len(runs)
 
@@ -91,8 +94,6 @@ class StepwiseLoop(Loop[Run]):
         seconds = burst.stopwatch.seconds
         if seconds and burst.timed:
             self.step_seconds += (seconds / burst.timed - self.step_seconds) / 4
-            quick = self._prefiller.packs and self.step_seconds < _QUICK_STEP
-            self.prefill_calls = _QUICK_CALLS if quick else 1
         for run, before in zip(burst.runs, drawn_before, strict=True):
             end = self._repetition.end(run.drawn, max(before, run.request.min_steps))
             if end:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.fake_loop import ROWS, FakeJob, FakeModel, FakeRun
+from support.fake_loop import ROWS, FakeJob, FakeLoop, FakeModel, FakeRun
 
 from framekiln.runtime.scheduling import pacing, requests, scheduler
 from framekiln.runtime.scheduling.driver import Driver
@@ -63,7 +63,7 @@ class Streaming(FakeModel):
         launch = self.loop.launch
 
         def timed(runs, steps):
-            clock.sleep(step * min(steps, *(run.steps - run.length for run in runs)))
+            clock.sleep(step * min(steps, *(run.remaining for run in runs)))
             return launch(runs, steps)
 
         self.loop.launch = timed
@@ -295,9 +295,9 @@ def test_a_request_with_no_audio_ends_without_waiting_for_the_codec(clock):
     assert torch.cat([piece.waveform for piece in stream], dim=1).tolist() == [list(range(1, 100))]
 
 
-def test_a_loop_may_have_several_calls_of_prefill_between_the_steps_of_a_stream(clock):
+def test_a_loop_may_have_several_calls_of_prefill_between_the_steps_of_a_stream(clock, monkeypatch):
+    monkeypatch.setattr(FakeLoop, "prefill_calls", 2)
     model = Streaming(clock, 0.05, 2, 2)
-    model.loop.prefill_calls = 2
     stream = model.stream("s", 100)
     next(iter(stream))
     model.loop.log.clear()

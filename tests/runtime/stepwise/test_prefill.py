@@ -148,3 +148,11 @@ def test_a_first_step_from_prefill_goes_with_a_tape_and_a_condition(tmp_path, mo
     output = model.generate(case["text"], **qwen3_tts.settings_of(case))
     assert output.codes.tolist() == qwen3_tts.DATA[case["expected_codes"]].tolist()
     assert len(backbone_steps) == model.metrics.useful_steps - 1
+
+
+def test_only_a_quick_model_that_packs_has_several_calls_a_round(load, load_packing):
+    loops = [model._pipeline.loop for model in (load(), load_packing())]
+    assert [loop.prefill_calls for loop in loops] == [1, 1]
+    for loop in loops:
+        loop.step_seconds = 0.001
+    assert [loop.prefill_calls for loop in loops] == [1, 3]
